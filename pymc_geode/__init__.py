@@ -1,0 +1,7 @@
+from pymc_geode.geode.basis import Basis, fit_basis
+from pymc_geode.geode.distribution import Geode
+from pymc_geode.geode.fit import GeodeFit, fit_geode
+from pymc_geode.geode.prior import geode_prior
+from pymc_geode.geode.step import GeodeGibbs
+from pymc_geode.loading import load
+from pymc_geode.sampling import sample

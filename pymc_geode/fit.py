@@ -1,0 +1,220 @@
+"""What every fit has: a model, its draws, checks, a summary and a file."""
+
+import html
+import warnings
+from abc import ABC, abstractmethod
+from functools import cached_property
+from os import PathLike
+from typing import Any, ClassVar, Self
+
+import arviz_stats
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+from arviz_stats.base import array_stats
+
+from pymc_geode import storage
+from pymc_geode.inputs import Table, whole_number
+from pymc_geode.labels import labelled
+from pymc_geode.runtime import require_memory
+
+MAX_RHAT = 1.05
+MIN_ESS = 100
+
+
+def evenly(total: int, n: int) -> np.ndarray:
+    """At most n evenly spaced positions out of ``total``."""
+    n = min(whole_number(n, "draws"), total)
+    return ((np.arange(n) + 0.5) * total / n).astype(int)
+
+
+class Fit(ABC):
+    """A fitted model.
+
+    Attributes
+    ----------
+    idata : xarray.DataTree
+        The posterior, for any ArviZ function.
+    """
+
+    kind: ClassVar[str]  # Names the class in saved files.
+    title: ClassVar[str]
+    dims: ClassVar[tuple[str, str]]  # The data's dimensions in `model` and `idata`.
+    table: Table
+    idata: xr.DataTree
+
+    @abstractmethod
+    def _build_model(self) -> pm.Model:
+        """The model, from the fitted state."""
+
+    @abstractmethod
+    def _state(self) -> Any:
+        """All that is fitted, besides the table and the draws."""
+
+    @abstractmethod
+    def _findings(self) -> dict[str, str]:
+        """What was found, in words."""
+
+    @abstractmethod
+    def _watched(self) -> dict[str, np.ndarray]:
+        """(chain, draw) arrays on which the chains must agree."""
+
+    @abstractmethod
+    def _log_likelihood(self, draws: int | None) -> xr.DataArray:
+        """Pointwise log densities for some draws of each chain."""
+
+    def _model_concerns(self) -> list[str]:
+        return []
+
+    @cached_property
+    def model(self) -> pm.Model:
+        """The ordinary PyMC model that was sampled."""
+        return self._build_model()
+
+    def _empty_model(self) -> pm.Model:
+        """A model with the data's dimensions, apart from any that the caller has open."""
+        model = pm.Model(model=None)
+        for dim, index in zip(self.dims, (self.table.rows, self.table.columns)):
+            # PyMC would hold a million numbered columns as a tuple, and cannot hold every label.
+            if storage.storable(index) and not index.equals(pd.RangeIndex(len(index))):
+                model.add_coord(dim, index.to_numpy())
+            else:
+                model.add_coord(dim, length=len(index))
+        return model
+
+    def _label(self, result: Any) -> Any:
+        """Put the caller's labels on a result that has the model's dimensions."""
+        own = {dim: index for dim, index in result.indexes.items() if dim in result.dims}
+        return labelled(result, own | dict(zip(self.dims, (self.table.rows, self.table.columns))))
+
+    def _finish(self, idata: xr.DataTree) -> Self:
+        self.idata = idata
+        observed = idata["observed_data"].to_dataset()
+        idata["observed_data"] = self._label(observed.drop_vars(list(observed.coords)))
+        for concern in self.concerns:
+            warnings.warn(concern, stacklevel=3)
+        return self
+
+    def _flat(self, name: str) -> np.ndarray:
+        """A variable's draws, with the chains end to end."""
+        values = self.idata["posterior"][name].values
+        return values.reshape(-1, *values.shape[2:])
+
+    def _thinned(self, draws: int) -> np.ndarray:
+        """Positions within each chain that give about ``draws`` draws in all."""
+        sizes = self.idata["posterior"].sizes
+        return evenly(sizes["draw"], -(-whole_number(draws, "draws") // sizes["chain"]))
+
+    @cached_property
+    def _convergence(self) -> dict[str, tuple[float, float]]:
+        """R-hat and effective sample size. What is constant by design has neither."""
+        found = {}
+        for name, values in self._watched().items():
+            if values.shape[1] >= 8 and values.std() > 1e-9 * np.abs(values).max():
+                halves = values if len(values) > 1 else values[:, values.size % 2 :].reshape(2, -1)
+                with np.errstate(all="ignore"):
+                    rhat = np.nan_to_num(array_stats.rhat(halves), nan=1.0)
+                found[name] = float(rhat), float(array_stats.ess(values))
+        return found
+
+    @property
+    def concerns(self) -> list[str]:
+        """Reasons not to trust the fit, in words. Empty if none was found."""
+        found, posterior = self._model_concerns(), self.idata["posterior"]
+        total = posterior.sizes["chain"] * posterior.sizes["draw"]
+        # Short chains put R-hat above 1 by chance alone.
+        limit = max(MAX_RHAT, 1 + 15 / posterior.sizes["draw"])
+        if apart := {name: r for name, (r, _) in self._convergence.items() if r > limit}:
+            worst = max(apart, key=apart.__getitem__)
+            found.append(
+                f"The chains disagree about {worst} (R-hat {min(apart[worst], 99):.2f}). "
+                "Run them longer, with more `tune` and `draws`."
+            )
+        elif slow := [n for n, (_, e) in self._convergence.items() if e < min(MIN_ESS, total / 20)]:
+            found.append(f"The chains explore {slow[0]} slowly. Ask for more `draws`.")
+        return found
+
+    def _facts(self) -> dict[str, str]:
+        sizes = self.idata["posterior"].sizes
+        sampling = f"{sizes['chain']} chains of {sizes['draw']:,} draws"
+        if self._convergence:
+            rhat, ess = np.array(list(self._convergence.values())).T
+            sampling += f"; R-hat at most {min(rhat.max(), 99):.3f}, ESS at least {ess.min():,.0f}"
+        verdict = " ".join(self.concerns) or "No problems found."
+        return self._findings() | {"Sampling": sampling, "Checks": verdict}
+
+    def __repr__(self) -> str:
+        facts = self._facts()
+        width = max(map(len, facts))
+        return "\n".join([self.title, *(f"  {k:<{width}}  {text}" for k, text in facts.items())])
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align:left">{1}</{0}>'
+        rows = "".join(
+            f"<tr>{cell.format('th', html.escape(k))}{cell.format('td', html.escape(text))}</tr>"
+            for k, text in self._facts().items()
+        )
+        ignored = "tex2jax_ignore mathjax_ignore"  # Labels with a $ are not mathematics.
+        return f'<table class="{ignored}"><caption>{self.title}</caption>{rows}</table>'
+
+    def _with_draws(self, positions: Any, **groups: xr.Dataset) -> xr.DataTree:
+        tree = {name: node.to_dataset() for name, node in self.idata.children.items()}
+        tree = {k: v.isel(draw=positions, missing_dims="ignore") for k, v in tree.items()}
+        return xr.DataTree.from_dict(tree | groups)
+
+    def with_log_likelihood(self, draws: int | None = None) -> xr.DataTree:
+        """``idata`` with a ``log_likelihood`` group, for ArviZ's LOO functions and plots.
+
+        Parameters
+        ----------
+        draws : int, optional
+            How many draws to keep. By default all, or as many as a few seconds allow.
+        """
+        values = self._log_likelihood(draws)
+        return self._with_draws(values["draw"].values, log_likelihood=values.to_dataset(name="y"))
+
+    def loo(self, draws: int | None = None) -> Any:
+        """Leave-one-out cross-validation, as ArviZ's pointwise result. ``az.compare`` takes these.
+
+        Parameters
+        ----------
+        draws : int, optional
+            As for :meth:`with_log_likelihood`.
+        """
+        idata = self.with_log_likelihood(draws)
+        values = idata["log_likelihood"]["y"]
+        # A row with no data has the same density under every draw, and no tail to smooth.
+        varies = (values != 0).any(["chain", "draw"]).values
+        idata["log_likelihood"] = values[:, :, varies].to_dataset()
+        ess = min((ess for _, ess in self._convergence.values()), default=np.inf)
+        share = ess / (values.sizes["chain"] * values.sizes["draw"])
+        return arviz_stats.loo(idata, pointwise=True, reff=float(np.clip(share, 0.1, 1)))
+
+    def _check_simulation(self, draws: int) -> None:
+        n_bytes = 16 * whole_number(draws, "draws") * np.prod(self.table.shape, dtype=float)
+        require_memory(n_bytes, f"Simulating the data {draws:,} times", "Ask for fewer `draws`.")
+
+    def _relabelled(self, node: xr.DataTree) -> xr.Dataset:
+        return self._label(node.to_dataset().drop_vars(self.dims, errors="ignore"))
+
+    def with_prior_predictive(self, draws: int = 40, random_seed: Any = None) -> xr.DataTree:
+        """``idata`` with ``prior`` and ``prior_predictive``, each draw a whole simulated table."""
+        self._check_simulation(draws)
+        prior = pm.sample_prior_predictive(draws, model=self.model, random_seed=random_seed)
+        groups = {name: self._relabelled(prior[name]) for name in ("prior", "prior_predictive")}
+        return self._with_draws(slice(None), **groups)
+
+    def with_posterior_predictive(self, draws: int = 40, random_seed: Any = None) -> xr.DataTree:
+        """``idata``, thinned, with ``posterior_predictive``, each draw a whole simulated table."""
+        self._check_simulation(draws)
+        positions = self._thinned(draws)
+        simulated = pm.sample_posterior_predictive(
+            self._with_draws(positions), self.model, random_seed=random_seed, progressbar=False
+        )
+        group = self._relabelled(simulated["posterior_predictive"])
+        return self._with_draws(positions, posterior_predictive=group)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the whole fit, data included, to one netCDF file. A failure leaves any older file."""
+        storage.write(path, self.kind, self.idata, self.table, self._state())

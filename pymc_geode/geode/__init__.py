@@ -1,0 +1,1 @@
+"""GEODE: basis, statistics, distributions, step, fit."""

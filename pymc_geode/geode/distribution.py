@@ -1,0 +1,211 @@
+"""The ``Geode`` distribution."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.distributions.dist_math import check_parameters
+from pytensor.gradient import DisconnectedType, disconnected_grad
+from pytensor.graph.basic import Variable
+from pytensor.graph.traversal import explicit_graph_inputs
+
+from pymc_geode import kernels
+from pymc_geode.geode.basis import Basis
+from pymc_geode.geode.statistics import Statistics
+from pymc_geode.graphs import (
+    DrawnRV,
+    carried,
+    carrying,
+    observation,
+    observed_table,
+    refuse_gaps,
+)
+from pymc_geode.inputs import Table, as_table
+
+
+class RowLogp(kernels.KernelOp):
+    """Each row's log density, from its Statistics, u and sigma2."""
+
+    library, kernel = kernels.density, "row_moments"
+    shapes = ([(0, 0)], [(0, 0)], [(2, 0), (2, 1)], [(2, 0), (2, 1)])
+
+    def connection_pattern(self, node: Any) -> list[list[bool]]:
+        return [[i in (1, 2, 5, 6), False, False, False] for i in range(7)]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        # The gradient of a marginal is the expected gradient of the complete row's density.
+        entries, _, scores, _, _, u, sigma2 = inputs
+        quadratic, mean, variance = map(disconnected_grad, outputs[1:])
+        weight = cotangents[0] * (entries > 0)
+        none = DisconnectedType()()
+        return [
+            none,
+            -0.5 * weight / sigma2,
+            weight[:, None] * ((1 - u) * mean - scores) / sigma2,
+            none,
+            none,
+            0.5 * (weight[:, None] * (1 / u - mean**2 / sigma2 - variance)).sum(axis=0),
+            0.5 * (weight * (quadratic / sigma2 - entries)).sum() / sigma2,
+        ]
+
+
+class RowHashes(kernels.KernelOp):
+    """The hashes by which training rows are known."""
+
+    library, kernel, shapes = kernels.density, "hash_rows", ([(0, 0)],)
+
+
+def row_logp(statistics: Statistics, alpha2: Any, sigma2: Any) -> Any:
+    """(n,) log densities."""
+    return RowLogp()(*statistics, sigma2 / (sigma2 + alpha2), sigma2)[0]
+
+
+def training_folds(basis: Basis, rows: Any) -> Any:
+    """The fold of the training row that each row equals, or -1, as a graph."""
+    known, first = np.unique(basis.hashes, return_index=True)
+    hashes = RowHashes()(disconnected_grad(rows), 0)
+    at = pt.minimum(pt.searchsorted(known, hashes), len(known) - 1)
+    return pt.where(pt.eq(pt.as_tensor(known)[at], hashes), pt.as_tensor(basis.folds[first])[at], -1)
+
+
+def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
+    """Each row times its own fold's matrix, as one batched product. Fold -1 gives zeros."""
+    member = pt.eq(folds[:, None], np.arange(len(matrices)))
+    place = (pt.cumsum(member, axis=0) * member).sum(axis=1)  # From 1; place 0 collects the rest.
+    where = pt.zeros((len(matrices), place.max() + 1), "int64")[folds, place]
+    where = where.set(pt.arange(rows.shape[0]))
+    return pt.matmul(rows[where], matrices)[folds, place] * (folds >= 0)[:, None]
+
+
+def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> tuple[Statistics, Any]:
+    """Statistics as a graph of the rows and their mean, with each row's fold, or -1."""
+    table = observed_table(value, vector=1)
+    is_data = table is not None or not list(explicit_graph_inputs([value]))
+    rows = refuse_gaps(value).reshape((-1, len(basis.mean)))
+    deviation = rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)
+    folds = None
+    if table is not None:
+        fixed, source = basis.statistics(table), basis.training_rows(table)
+        entries, start, hidden = fixed.entries, fixed.start, fixed.hidden
+        known = pt.as_tensor(source >= 0)
+        if (source >= 0).any():
+            folds = pt.as_tensor(np.where(source >= 0, basis.folds[source], -1))
+    else:
+        folds = training_folds(basis, rows) if is_data else None
+        known = pt.zeros(rows.shape[:1], "bool") if folds is None else folds >= 0
+        entries = pt.where(known, basis.varying.sum(), len(basis.mean)).astype(float)
+        start, hidden = pt.zeros(rows.shape[0] + 1, "int64"), np.empty((0, basis.max_dim))
+    if not basis.cross_fit:
+        folds = None
+    if folds is not None:
+        means, axes = basis.fold_subspaces
+        deviation -= pt.as_tensor(np.vstack([means - basis.mean, 0 * basis.mean]))[folds]
+    if table is not None and table.scan.gaps.nnz:
+        deviation = pt.where(table.scan.gaps.toarray(), 0.0, deviation)
+    scores = deviation @ basis.axes
+    if folds is not None:
+        scores = pt.where((folds >= 0)[:, None], by_fold(deviation, folds, axes), scores)
+    length = pt.square(deviation).sum(axis=1)
+    residual = pt.maximum(length - pt.square(scores).sum(axis=1), 0) + 1e-12 * length
+    return Statistics(entries, residual, scores, start, hidden), folds
+
+
+def check_columns(basis: Basis, value: Any) -> None:
+    """Refuse a value with another number of columns than the basis."""
+    if value.type.shape[-1] not in (None, len(basis.mean)):
+        raise ValueError(f"Expected {len(basis.mean)} columns, got {value.type.shape[-1]}.")
+
+
+def statistics_of(basis: Basis, value: Any, mean: Any) -> Statistics:
+    """Arrays if the rows and their mean are constant, and otherwise a graph."""
+    check_columns(basis, value)
+    table = observed_table(value, vector=1)
+    if table is not None and carried(mean) is basis:
+        return basis.statistics(table)
+    return symbolic_statistics(basis, value, mean)[0]
+
+
+def as_observed(observed: Any, basis: Basis) -> Any:
+    """``observed=`` for a density: matched to the basis's columns, checked, and never imputed."""
+    if observed is None or isinstance(observed, Variable):
+        return observed
+    table: Table = as_table(observed).matched_to(basis.table)
+    if table is not basis.table:
+        table = table.snapshot()
+        table.scan  # noqa: B018  (bad data is refused here, not when sampling starts)
+    return observation(table)
+
+
+def shaped_like(logp: Any, value: Any) -> Any:
+    """One log density per row, in the value's own batch shape."""
+    return logp if value.ndim == 2 else logp.reshape(value.shape[:-1], ndim=value.ndim - 1)
+
+
+class GeodeRV(DrawnRV):
+    extended_signature = "[rng],[size],(p),(p,d),(d),()->[rng],(p)"
+
+    @classmethod
+    def draw(cls, rng: Any, batch: Any, *params: Any) -> tuple[Any, Any]:
+        mean, axes, alpha2, sigma2 = params
+        batch = batch or tuple(mean.shape)[:-1]
+        options = {"return_next_rng": True}
+        rng, latent = pt.random.normal(size=(*batch, axes.shape[1]), rng=rng, **options)
+        rng, noise = pt.random.normal(size=(*batch, axes.shape[0]), rng=rng, **options)
+        return rng, mean + pt.dot(latent * pt.sqrt(alpha2), axes.T) + pt.sqrt(sigma2) * noise
+
+
+class Geode(pm.Continuous):
+    r"""Rows near a linear subspace: :math:`N(\mu, W \mathrm{diag}(\alpha^2) W^T + \sigma^2 I)`.
+
+    Gaps (NaN) in observed rows are integrated out. Rows that the basis was fitted on are scored
+    out of fold, under the mean and axes of the other folds.
+
+    Parameters
+    ----------
+    basis : Basis
+        From :func:`fit_basis`. It gives :math:`W`.
+    alpha2 : tensor_like of shape (d,)
+        The extra variance along each axis.
+    sigma2 : scalar tensor_like
+        The noise variance.
+    mu : tensor_like of shape (D,) or (N, D), optional
+        The mean, in place of ``basis.mean``.
+    """
+
+    rv_type, rv_op = GeodeRV, GeodeRV.rv_op
+
+    def __new__(cls, name: str, basis: Basis, *args: Any, observed: Any = None, **kwargs: Any) -> Any:
+        _check_basis(basis)
+        observed = as_observed(observed, basis)
+        return super().__new__(cls, name, basis, *args, observed=observed, **kwargs)
+
+    @classmethod
+    def dist(cls, basis: Basis, alpha2: Any, sigma2: Any, mu: Any = None, **kwargs: Any) -> Any:
+        """The unnamed distribution."""
+        _check_basis(basis)
+        alpha2, sigma2 = pt.as_tensor(alpha2).astype(float), pt.as_tensor(sigma2).astype(float)
+        if alpha2.ndim == 0:
+            alpha2 = pt.full(basis.max_dim, alpha2)
+        if alpha2.type.shape not in ((basis.max_dim,), (None,)) or sigma2.ndim:
+            raise ValueError(
+                f"alpha2 needs one value per axis ({basis.max_dim}) and sigma2 must be a scalar, "
+                f"got shapes {alpha2.type.shape} and {sigma2.type.shape}."
+            )
+        mean = carrying(basis.mean, basis) if mu is None else pt.zeros(len(basis.mean)) + mu
+        return super().dist([mean, carrying(basis.axes, basis), alpha2, sigma2], **kwargs)
+
+    def support_point(rv: Any, size: Any, mean: Any, *params: Any) -> Any:
+        """The mean."""
+        return pt.full_like(rv, mean)
+
+    def logp(value: Any, mean: Any, axes: Any, alpha2: Any, sigma2: Any) -> Any:
+        """One log density per row."""
+        logp = row_logp(statistics_of(carried(axes), value, mean), alpha2, sigma2)
+        conditions = alpha2 >= 0, sigma2 > 0
+        return check_parameters(shaped_like(logp, value), *conditions, msg="alpha2 >= 0, sigma2 > 0")
+
+
+def _check_basis(basis: Any) -> None:
+    if not isinstance(basis, Basis):
+        raise TypeError(f"basis must come from pmg.fit_basis, got {type(basis).__name__}.")

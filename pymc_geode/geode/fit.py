@@ -1,0 +1,144 @@
+"""``fit_geode``: the basis, the model and its posterior in one call."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+
+from pymc_geode.geode.basis import Basis, fit_basis
+from pymc_geode.geode.density import DensityFit, Nodes
+from pymc_geode.geode.distribution import Geode
+from pymc_geode.geode.predict import Variances, draw_gaps, gap_moments
+from pymc_geode.geode.prior import geode_prior
+from pymc_geode.geode.statistics import Projection
+from pymc_geode.sampling import check_sampling, sample
+
+
+class GeodeFit(DensityFit):
+    """The result of :func:`fit_geode`.
+
+    Attributes
+    ----------
+    basis : Basis
+    idata : xarray.DataTree
+    """
+
+    kind, title = "geode", "GEODE fit"
+
+    def __init__(self, basis: Basis) -> None:
+        self.basis, self.table = basis, basis.table
+
+    def _state(self) -> Basis:
+        return self.basis
+
+    def _build_model(self) -> pm.Model:
+        with self._empty_model() as model:
+            alpha2, sigma2 = geode_prior(self.basis)
+            Geode("y", self.basis, alpha2, sigma2, observed=self.table, dims=self.dims)
+        return model
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        sigma2 = self._flat("sigma2")
+        return [Variances(self._flat("alpha2"), sigma2, np.ones(len(sigma2))).trimmed()]
+
+    @property
+    def intrinsic_dim(self) -> int:
+        """The most probable number of axes."""
+        return int(np.bincount(self._flat("intrinsic_dim")).argmax())
+
+    def _used(self, rows: Projection) -> Projection:
+        return rows.leading(self._nodes[0].alpha2.shape[1])
+
+    def _log_densities(self, rows: Projection, nodes: Nodes) -> np.ndarray:
+        return self._used(rows).statistics().log_density(nodes[0].u, nodes[0].sigma2)
+
+    def _gap_mixtures(self, rows: Projection, nodes: Nodes) -> Sequence[np.ndarray]:
+        rows = self._used(rows)
+        mean, variance = gap_moments(rows, rows.statistics(), nodes[0])
+        return np.ones((1, 1)), mean[None], variance[None]
+
+    def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:
+        return draw_gaps(rng, self._used(rows), nodes[0])
+
+    def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        node = self._nodes[0].take(draws)
+        return np.sqrt(node.alpha2) * rng.standard_normal(node.alpha2.shape), node.sigma2
+
+    def transform(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
+        """Each row's posterior mean latent coordinates: rows by axes, zero on unused axes.
+
+        By default, of the training rows. All rows are placed on the full basis, so that they can
+        be compared.
+        """
+
+        def work(part: Projection, nodes: Nodes) -> np.ndarray:
+            u, latent = nodes[0].u.mean(axis=0), np.zeros(part.scores.shape)
+            scores = self._used(part).statistics().moments(u, 1.0)[2]
+            latent[:, : len(u)] = (1 - u) * scores
+            return latent
+
+        data = self.table if Y_new is None else Y_new
+        return self._per_row(work, data, rows, None, "axis").rename("latent")
+
+    def _watched(self) -> dict[str, np.ndarray]:
+        posterior = self.idata["posterior"]
+        watched = {name: posterior[name].values for name in ("sigma2", "intrinsic_dim")}
+        return watched | {"alpha2": posterior["alpha2"].values[..., 0]}
+
+    def _findings(self) -> dict[str, str]:
+        dims, node = self._flat("intrinsic_dim"), self._nodes[0].pooled()
+        low, high = np.quantile(dims, [0.025, 0.975], method="nearest")
+        certainty = f"probability {np.mean(dims == self.intrinsic_dim):.2f}"
+        spread = f"95% within {low} to {high}" if high > low else certainty
+        signal, noise = node.alpha2.sum(), node.sigma2[0] * self.basis.varying.sum()
+        return {
+            "Data": self._describe_data(),
+            "Dimension": f"{self.intrinsic_dim} ({spread}), of {self.basis.max_dim} axes tried",
+            "Structure": f"those axes carry {signal / (signal + noise):.1%} of the variance",
+            "Noise": f"standard deviation {np.sqrt(node.sigma2[0]):.4g}",
+        }
+
+    def _model_concerns(self) -> list[str]:
+        found, d = super()._model_concerns(), self.basis.max_dim
+        if self.basis.capped and np.mean(self._flat("intrinsic_dim") == d) > 0.5:
+            found.append(f"All {d} axes are in use, so the dimension may be higher. Raise max_dim.")
+        return found
+
+
+def fit_geode(
+    Y: Any,
+    max_dim: int | None = None,
+    *,
+    cross_fit: bool = True,
+    groups: Any = None,
+    draws: int = 1000,
+    tune: int | None = None,
+    chains: int = 4,
+    cores: int | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> GeodeFit:
+    """Fit a Gaussian near a linear subspace of unknown dimension.
+
+    Parameters
+    ----------
+    Y : array, DataFrame or DataArray of shape (N, D)
+        Rows by features, with NaN for gaps.
+    max_dim, cross_fit, groups
+        As for :func:`fit_basis`.
+    draws, tune, chains, cores, random_seed, progressbar
+        As for :func:`sample`.
+
+    Returns
+    -------
+    GeodeFit
+    """
+    check_sampling(draws, tune, chains, cores)
+    basis = fit_basis(Y, max_dim, cross_fit=cross_fit, groups=groups, progressbar=progressbar)
+    fit = GeodeFit(basis)
+    settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}
+    return fit._finish(sample(draws, progressbar=progressbar, model=fit.model, **settings))

@@ -1,0 +1,210 @@
+"""Rows as a subspace sees them. Nothing after this step depends on the number of columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from pymc_geode import kernels
+from pymc_geode.blocks import Result, long_axis, over_blocks, spans
+from pymc_geode.inputs import Table
+from pymc_geode.runtime import require_memory
+
+# The share of a row's squared length that rounding can move in or out of its residual.
+ROUNDING = 1e-12
+
+
+def squared_lengths(rows: np.ndarray) -> np.ndarray:
+    """Of each row of a matrix."""
+    return np.einsum("ij,ij->i", rows, rows)
+
+
+def ragged_positions(start: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The positions ``start[i]:start[i + 1]`` for each i in ``rows``, end to end."""
+    sizes = start[rows + 1] - start[rows]
+    return np.repeat(start[rows] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+
+
+def starts(sizes: Any) -> np.ndarray:
+    """Where each of several runs begins, then where the last ends."""
+    return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
+
+
+class Statistics(NamedTuple):
+    """All that GEODE's likelihood needs of n rows, in the order of ``kernels/row.h``."""
+
+    entries: Any  # (n,) observed
+    residual: Any  # (n,) squared distance from the subspace, with gaps at its mean
+    scores: Any  # (n, d)
+    start: Any  # (n + 1,) row i owns hidden[start[i]:start[i + 1]]
+    hidden: Any  # (H, d) for each row, a factor of the axes' Gram matrix over its gaps
+
+    def take(self, rows: np.ndarray) -> "Statistics":
+        """The statistics of some rows."""
+        hidden = self.hidden[ragged_positions(self.start, rows)]
+        start = starts(np.diff(self.start)[rows])
+        return Statistics(self.entries[rows], self.residual[rows], self.scores[rows], start, hidden)
+
+    @staticmethod
+    def join(parts: Sequence["Statistics"]) -> "Statistics":
+        """Several sets of rows, end to end."""
+        if len(parts) == 1:
+            return parts[0]
+        entries, residual, scores, start, hidden = zip(*parts)
+        sizes = np.concatenate([np.diff(s) for s in start])
+        return Statistics(
+            np.concatenate(entries),
+            np.concatenate(residual),
+            np.concatenate(scores),
+            starts(sizes),
+            np.concatenate(hidden),
+        )
+
+    def log_density(self, u: np.ndarray, sigma2: np.ndarray) -> np.ndarray:
+        """(draws, n), for ``u`` of shape (draws, d) and ``sigma2`` of shape (draws,)."""
+        logp = np.empty((len(sigma2), len(self.entries)))
+        kernels.density.row_densities(*self, u, sigma2, logp)
+        return logp
+
+    def moments(self, u: np.ndarray, sigma2: float) -> tuple[np.ndarray, ...]:
+        """Log density, quadratic form, and the mean and variance / sigma2 of complete scores."""
+        shapes = [len(self.entries)] * 2 + [self.scores.shape] * 2
+        outputs = tuple(np.zeros(shape) for shape in shapes)
+        kernels.density.row_moments(*self, u, sigma2, *outputs)
+        return outputs
+
+
+@dataclass(frozen=True, eq=False)
+class Projection:
+    """Some rows of a table on one subspace, and that subspace's values at the rows' gaps."""
+
+    rows: np.ndarray  # (n,) positions in the table
+    entries: np.ndarray  # (n,) observed
+    length: np.ndarray  # (n,) squared distance of the observed entries from the mean
+    scores: np.ndarray  # (n, d)
+    gaps: sparse.csr_array  # (n, c) over the columns in which these rows have gaps
+    mean: np.ndarray  # (c,)
+    axes: np.ndarray  # (c, d)
+
+    def take(self, chosen: Any) -> "Projection":
+        """Some of the rows, by position among them."""
+        fields = ("rows", "entries", "length", "scores", "gaps")
+        return replace(self, **{name: getattr(self, name)[chosen] for name in fields})
+
+    def leading(self, n_axes: int) -> "Projection":
+        """On the first axes alone."""
+        axes = np.ascontiguousarray(self.axes[:, :n_axes])
+        return replace(self, scores=self.scores[:, :n_axes], axes=axes)
+
+    def within(self, centre: np.ndarray, rotation: np.ndarray) -> "Projection":
+        """On a subspace of this one, whose mean (d,) and axes (d, k) are in its coordinates."""
+        shift, axes = self.axes @ centre, self.axes @ rotation
+        length = self.length - 2 * self.scores @ centre + centre @ centre
+        scores = self.scores @ rotation - centre @ rotation
+        if self.gaps.nnz:
+            length -= self.gaps @ shift**2
+            scores += self.gaps @ (axes * shift[:, None])
+        return replace(self, length=length, scores=scores, mean=self.mean + shift, axes=axes)
+
+    def chunks(self, draws: int = 1) -> list["Projection"]:
+        """Split the rows, so that each part takes a few tens of milliseconds over ``draws``."""
+        n, d = self.scores.shape
+        gaps = self.gaps.nnz / max(n, 1)
+        cost = (draws * (min(gaps, d) ** 2 + 8) + gaps * d) * (d + 16)
+        step = int(min(4e8 / cost, 4e6 / (min(gaps, d) * d + d + draws))) + 1
+        return [self] if step >= n else [self.take(span) for span in spans(n, step)]
+
+    def statistics(self) -> Statistics:
+        """Reduce the gaps to at most d numbers by d per row."""
+        d = self.scores.shape[1]
+        start = starts(np.minimum(np.diff(self.gaps.indptr), d))
+        require_memory(8 * start[-1] * d, "Integrating out the gaps", "Lower `max_dim`.")
+        hidden = np.empty((start[-1], d))
+        kernels.density.hidden_factors(self.gaps.indptr, self.gaps.indices, self.axes, start, hidden)
+        residual = np.maximum(self.length - squared_lengths(self.scores), 0)
+        scores = np.ascontiguousarray(self.scores)
+        return Statistics(self.entries, residual + ROUNDING * self.length, scores, start, hidden)
+
+
+def gap_columns(gaps: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
+    """The columns that have gaps, and the matrix over those columns alone."""
+    used = np.zeros(gaps.shape[1], bool)
+    used[gaps.indices] = True
+    parts = gaps.data, (np.cumsum(used) - 1)[gaps.indices].astype(gaps.indices.dtype), gaps.indptr
+    return np.flatnonzero(used), sparse.csr_array(parts, shape=(gaps.shape[0], used.sum()))
+
+
+def _project_block(axis: int, raw: np.ndarray, mean: np.ndarray, axes: np.ndarray) -> Result:
+    block = np.subtract(raw, mean, dtype=float)
+    length = squared_lengths(block)
+    if np.isnan(length).any():
+        block[np.isnan(block)] = 0
+        length = squared_lengths(block)
+    found = [length, block @ axes]
+    return (found, []) if axis else ([], found)
+
+
+def project(table: Table, mean: np.ndarray, axes: np.ndarray) -> Projection:
+    """Project every row of a table on a subspace."""
+    gaps = table.scan.gaps
+    if long_axis(table.values):
+        work = partial(_project_block, 1)
+        (length, scores), _ = over_blocks(table.values, work, mean, axes, label="Projecting")
+    else:
+        work = partial(_project_block, 0, mean=mean, axes=axes)
+        _, (length, scores) = over_blocks(table.values, work, label="Projecting")
+    entries = (table.shape[1] - np.diff(gaps.indptr)).astype(float)
+    columns, gaps = gap_columns(gaps)
+    rows = np.arange(len(length))
+    return Projection(rows, entries, length, scores, gaps, mean[columns], axes[columns])
+
+
+def in_row_order(parts: Sequence[Projection]) -> Statistics:
+    """The statistics of a table whose rows are spread over several projections."""
+    order = np.argsort(np.concatenate([part.rows for part in parts]))
+    return Statistics.join([part.statistics() for part in parts]).take(order)
+
+
+def best_dimension(
+    squares: np.ndarray, length: float, rows: float, entries: float, price: float
+) -> tuple[int, float]:
+    """The number of axes with the greatest likelihood at ``price`` nats each, and its noise.
+
+    ``squares`` sums each axis's squared scores over the rows, and ``length`` their squared lengths.
+    """
+    dims = np.arange(len(squares) + 1)
+    floor = ROUNDING * length + np.finfo(float).tiny
+    free = np.maximum(entries - rows * dims, rows / 2)
+    noise = (np.maximum(length - np.append(0, np.cumsum(squares)), 0) + floor) / free
+    log_variances = np.append(0, np.cumsum(np.log((squares + floor) / rows)))
+    score = -0.5 * (rows * log_variances + free * np.log(noise)) - price * dims
+    # An axis can only add variance, so the last one used must stand above the noise.
+    score[1:][squares / rows <= noise[1:]] = -np.inf
+    best = int(np.argmax(score))
+    return best, float(noise[best])
+
+
+def estimate(statistics: Statistics) -> tuple[int, float, np.ndarray]:
+    """Quick estimates of the dimension, sigma2 and u, for starting values and priors' scales."""
+    d, used = statistics.scores.shape[1], statistics.entries > 0
+    n, hidden = used.sum(), np.diff(statistics.start)[used].sum()
+    entries, squares = statistics.entries.sum(), np.square(statistics.scores).sum(axis=0)
+    length = statistics.residual.sum() + squares.sum()
+    dim, sigma2 = best_dimension(squares, length, n, entries, np.log(n))
+    if hidden:  # A few rounds of EM, on as many rows as take a moment.
+        cost = (hidden / n) ** 2 * d + 300
+        rows = np.flatnonzero(used)[:: int(n * cost // 2e8) + 1]
+        statistics, n = statistics.take(rows), len(rows)
+        squares *= n / used.sum()
+        entries, hidden = statistics.entries.sum(), statistics.start[-1]
+        for _ in range(4):
+            u = np.minimum(sigma2 * n / np.maximum(squares, sigma2), 1)
+            _, quadratic, mean, variance = statistics.moments(u, sigma2)
+            squares = (mean**2 + sigma2 * variance).sum(axis=0)
+            length = quadratic.sum() + sigma2 * hidden + (1 - u) @ squares
+            dim, sigma2 = best_dimension(squares, length, n, entries + hidden, np.log(used.sum()))
+    u = np.minimum(sigma2 * n / np.maximum(squares, sigma2), 0.95)
+    return dim, sigma2, np.where(np.arange(d) < dim, u, 1.0)

@@ -1,0 +1,167 @@
+"""``GeodeGibbs``: finds GEODE's conjugate structure in a model, and runs the kernel on it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pymc_geode import kernels
+from pymc_geode.geode import prior
+from pymc_geode.geode.distribution import GeodeRV, statistics_of
+from pymc_geode.geode.statistics import Statistics
+from pymc_geode.graphs import (
+    PointFunction,
+    carried,
+    constant_value,
+    dependents,
+    has_default_transform,
+    parameters,
+    parents,
+    unwrapped,
+    value_of,
+)
+from pymc_geode.steps import ChainBlock, Gibbs, Point, assigned_by_pymc
+
+PRIOR_TYPES = (prior.NoiseVarianceRV, prior.DimensionRV, prior.ShrinkageRV, prior.DepthRV)
+# When redrawing every row's gaps would take longer than this, a sweep redraws a share of them.
+GAP_NANOSECONDS = 1.5e6
+MIN_SHARE = 0.15
+
+
+class GeodeBlock(ChainBlock):
+    """One ``geode_prior``, with the rows of every ``Geode`` that uses it."""
+
+    discrete = 1
+
+    def __init__(self, model: pm.Model, alpha2: Variable, children: Sequence[Variable]) -> None:
+        variables = [unwrapped(variable) for variable in alpha2.owner.inputs]
+        noise, dimension, shrinkage, depth = (
+            [constant_value(param) for param in parameters(rv)] for rv in variables
+        )
+        self.d = d = np.size(depth[1])
+        self.prior = np.hstack([*noise[:2], shrinkage[0], dimension[0]])
+        self.first = np.hstack(
+            [np.log(noise[2]), dimension[1], np.full(d, np.log(prior.TAU_START - 1)), np.log(depth[1])]
+        )
+        self.state = self.first.copy()
+        self.parts = [0, 1, slice(2, 2 + d), slice(2 + d, None)]
+        self.names = [model.rvs_to_values[rv].name for rv in variables]
+        prefix = variables[0].name.removesuffix("sigma2")
+        self.recorded = [rv.name for rv in variables] + [f"{prefix}alpha2", f"{prefix}u"]
+
+        none = np.empty((0, d))
+        self.fixed = [Statistics(none[:, 0], none[:, 0], none, np.zeros(1, np.int64), none)]
+        graphs: list[Any] = []
+        for child in children:
+            mean, axes, *_ = parameters(child)
+            found = statistics_of(carried(axes), value_of(model, child), mean)
+            if isinstance(found.scores, np.ndarray):
+                self.fixed.append(found)
+            else:
+                graphs += found
+        self.moving = PointFunction(model, graphs) if graphs else None
+        self.seen: Any = None
+        self._pool(self.fixed)
+
+    def _pool(self, parts: list[Statistics]) -> None:
+        """Complete rows collapse to a few sums. The others are visited in every sweep."""
+        self.pooled, incomplete = np.zeros(3 + self.d), []
+        for part in parts:
+            gappy = np.diff(part.start) > 0
+            whole = (~gappy).astype(float)
+            self.pooled[:3] += whole.sum(), whole @ part.entries, whole @ part.residual
+            self.pooled[3:] += whole @ np.square(part.scores)
+            rows = np.flatnonzero(gappy & (part.entries > 0))
+            incomplete.append(part if len(rows) == len(gappy) else part.take(rows))
+        self.incomplete = Statistics.join([p for p in incomplete if len(p.entries)] or parts[:1])
+        gaps = np.ones(1)
+        kernels.density.completion_cost(*self.incomplete, gaps)
+        self.share = float(np.clip(GAP_NANOSECONDS / gaps[0], MIN_SHARE, 1))
+        self.cost = 2000 + self.d * (200 + self.d) + self.share * gaps[0]
+        self.reset(0)
+
+    def reset(self, tune: int) -> None:
+        super().reset(tune)
+        self.fresh, self.completed = 1, np.empty((len(self.incomplete.entries), self.d + 1))
+
+    def refresh(self, point: Point) -> None:
+        if self.moving and (values := self.moving(point)) is not self.seen:
+            self.seen = values
+            parts = [Statistics(*values[i : i + 5]) for i in range(0, len(values), 5)]
+            self._pool(self.fixed + parts)
+
+    def start(self, rng: np.random.Generator) -> np.ndarray:
+        state = self.first.copy()
+        state[0] += rng.uniform(-0.5, 0.5)
+        state[1] = np.clip(np.round(state[1] * rng.uniform(0.9, 1.1) + rng.uniform(-1, 1)), 0, self.d)
+        return state
+
+    def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:
+        rows = self.pooled, *self.incomplete, self.share, self.fresh, self.completed
+        kernels.density.geode_sweeps(rng, self.prior, *rows, self.state, trace)
+        self.fresh = 0
+
+    def draws(self, trace: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
+        sigma2, dim, tau, depth = (trace[..., part] for part in self.parts)
+        sigma2, dim, tau, depth = np.exp(sigma2), dim.astype(int), 1 + np.exp(tau), np.exp(depth)
+        ratio = prior.signal_ratio(tau, depth, dim, np)
+        values = sigma2, dim, tau, depth, sigma2[..., None] * ratio, 1 / (1 + ratio)
+        return {"posterior": dict(zip(self.recorded, values))}
+
+
+def intact_priors(
+    model: pm.Model, free: Sequence[Variable], marker: type, types: Sequence[type]
+) -> list[tuple[Variable, list[Variable]]]:
+    """Each ``marker`` node's output and inputs, if those are still our untouched free variables."""
+    found = {}
+    for output in map(unwrapped, model.deterministics):
+        if output.owner and isinstance(output.owner.op, marker):
+            variables = [unwrapped(variable) for variable in output.owner.inputs]
+            if all(
+                rv in free
+                and isinstance(rv.owner.op, kind)
+                and has_default_transform(model, rv)
+                and parents(model, rv.owner.inputs) <= set(variables)
+                for rv, kind in zip(variables, types, strict=True)
+            ):
+                found[output.owner] = output, variables
+    return list(found.values())
+
+
+@assigned_by_pymc
+class GeodeGibbs(Gibbs):
+    """The compiled Gibbs sweep for the variables of :func:`geode_prior`.
+
+    ``pm.sample`` assigns it by itself. If anything but ``Geode`` depends on those variables, the
+    conjugate update would be wrong, and they go to NUTS and Metropolis instead.
+
+    Parameters
+    ----------
+    vars : list of variables, optional
+        By default, all that it can claim.
+    model : Model, optional
+    rng : int or Generator, optional
+    """
+
+    name = "geode_gibbs"
+    claims = PRIOR_TYPES
+    default_tune_steps = 200
+
+    @staticmethod
+    def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[Any]:
+        """One block for each prior whose only children are ``Geode`` variables."""
+
+        def conjugate(child: Variable) -> bool:
+            if child not in model.basic_RVs or not isinstance(child.owner.op, GeodeRV):
+                return False
+            mean, _, *variances = parameters(child)
+            return variances == [alpha2, ours[0]] and not parents(model, [mean]) & set(ours)
+
+        blocks = []
+        for alpha2, ours in intact_priors(model, variables, prior.SignalVariances, PRIOR_TYPES):  # noqa: B007
+            children = dependents(model, ours)
+            if all(map(conjugate, children)):
+                blocks.append(GeodeBlock(model, alpha2, children))
+        return blocks

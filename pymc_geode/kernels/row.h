@@ -1,0 +1,103 @@
+/* One row under one GEODE, with its gaps integrated out.
+ *
+ * With gaps set to the mean, a row has `scores` b on the d axes and a squared `residual` off
+ * them. Its gaps can move the scores only through r <= d coordinates v: Z = b + L'v, where
+ * L (r, d) is `hidden` and L'L is the Gram matrix of the axes over the gaps. With
+ * K = diag(1 - u) and M = I - L K L',
+ *     v | row ~ N(M^-1 L K b, sigma2 M^-1).
+ * A complete row has r = 0. */
+
+typedef struct {
+    double count, residual;
+    const double *scores, *hidden;
+    Index d, r;
+} Row;
+
+/* Many rows' statistics, as Python's Statistics holds them. */
+typedef struct { Reals count, residual, scores; Ints start; Reals hidden; } Rows;
+
+INLINE Row row_at(const Rows *rows, Index i) {
+    Index d = rows->scores.columns, first = rows->start.at[i];
+    return (Row){rows->count.at[i], rows->residual.at[i], rows->scores.at + i * d,
+                 rows->hidden.at + first * d, d, rows->start.at[i + 1] - first};
+}
+
+typedef struct {
+    double *factor;   /* (r, r): the Cholesky factor of M */
+    double *v;        /* (r) */
+    double *wide;     /* (r, d) */
+    double *vector;   /* (d) */
+    double quadratic; /* sigma2 times the row's squared Mahalanobis distance */
+    double log_det;   /* of M */
+} Conditional;
+
+static Conditional new_conditional(Scratch *scratch, Index d, int gaps) {
+    Index r = gaps ? d : 0;
+    return (Conditional){NEW(double, r * r), NEW(double, r), NEW(double, r * d), NEW(double, d), 0, 0};
+}
+
+/* Factorise M, and leave factor^-1 L K b in v. */
+static void condition_on_gaps(Conditional *c, const Row *row, const double *u) {
+    Index d = row->d, r = row->r;
+    FOR(j, d) c->vector[j] = sqrt(1 - u[j]);
+    FOR(h, r) FOR(j, d) c->wide[h * d + j] = row->hidden[h * d + j] * c->vector[j];
+    FOR(j, d) c->vector[j] *= row->scores[j];
+    /* M is singular to rounding only if the row has fewer entries than noiseless axes. */
+    for (double jitter = 0; jitter < 1; jitter = fmax(1e-14, jitter * 100)) {
+        clear(c->factor, r * r);
+        FOR(h, r) c->factor[h * r + h] = 1 + jitter;
+        add_row_products(c->factor, -1, c->wide, r, d);
+        if (!cholesky(c->factor, r)) break;
+    }
+    FOR(h, r) c->v[h] = dot(c->wide + h * d, c->vector, d);
+    solve_lower(c->factor, c->v, r);
+    c->quadratic = fmax(c->quadratic - dot(c->v, c->v, r), 0);
+    c->log_det = log_determinant(c->factor, r);
+}
+
+INLINE void condition(Conditional *c, const Row *row, const double *u) {
+    double total = row->residual;
+    const double *scores = row->scores;
+#pragma omp simd reduction(+ : total)
+    for (Index j = 0; j < row->d; j++) total += u[j] * scores[j] * scores[j];
+    c->quadratic = total;
+    c->log_det = 0;
+    if (row->r) condition_on_gaps(c, row, u);
+}
+
+/* The terms of the log density that all rows share. */
+typedef struct { double log_u, log_noise, precision; } Normaliser;
+
+static Normaliser normaliser(const double *u, Index d, double sigma2) {
+    LogSum log_u = EMPTY_LOG_SUM;
+    FOR(j, d) add_log(&log_u, u[j]);
+    return (Normaliser){log_total(log_u), LOG_2PI + log(sigma2), 1 / sigma2};
+}
+
+INLINE double log_density(const Conditional *c, const Row *row, Normaliser z) {
+    if (row->count == 0) return 0;
+    return 0.5 * (z.log_u - c->log_det - row->count * z.log_noise - c->quadratic * z.precision);
+}
+
+/* After `condition`: the complete row's scores. Their mean if rng is NULL, else a draw. */
+static void complete(Conditional *c, const Row *row, Random rng, double sigma2, double *scores) {
+    if (rng) FOR(h, row->r) c->v[h] += sqrt(sigma2) * random_standard_normal(rng);
+    solve_upper(c->factor, c->v, row->r);
+    copy(scores, row->scores, row->d);
+    FOR(h, row->r) add_scaled(scores, c->v[h], row->hidden + h * row->d, row->d);
+}
+
+/* After `condition`: leave in `wide` the B for which the scores' covariance is sigma2 B'B. */
+static void spread(Conditional *c, const Row *row) {
+    copy(c->wide, row->hidden, row->r * row->d);
+    solve_columns(c->factor, c->wide, row->r, row->d, 0);
+}
+
+/* Latent coordinates given a complete row's scores. */
+INLINE void draw_latent(Random rng, const double *scores, const double *u, Index d, double sigma2,
+                        double *latent) {
+    FOR(j, d) {
+        double keep = 1 - u[j];
+        latent[j] = keep > 0 ? keep * scores[j] + sqrt(keep * sigma2) * random_standard_normal(rng) : 0;
+    }
+}

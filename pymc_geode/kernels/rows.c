@@ -1,0 +1,165 @@
+/* Densities and conditionals of many rows. See row.h for the notation. */
+#include "row.h"
+
+/* Each row's L. Row i's gaps are rows gap_column[gap_start[i]:gap_start[i + 1]] of `axes`. */
+KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, RealsOut hidden) {
+    int d = axes.columns, rank, info;
+    Index batch = 256;
+    double tolerance = 1e-15;
+    SCRATCH;
+    double *gram = NEW(double, d * d), *picked = NEW(double, batch * d), *work = NEW(double, 2 * d);
+    int *pivot = NEW(int, d);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(i, gap_start.rows - 1) {
+        const Index *columns = gap_column.at + gap_start.at[i];
+        Index gaps = gap_start.at[i + 1] - gap_start.at[i];
+        double *factor = hidden.at + start.at[i] * d;
+        if (gaps <= d) {
+            FOR(h, gaps) copy(factor + h * d, axes.at + columns[h] * d, d);
+            continue;
+        }
+        clear(gram, d * d);
+        for (Index first = 0; first < gaps; first += batch) {
+            Index n = smaller(batch, gaps - first);
+            FOR(h, n) copy(picked + h * d, axes.at + columns[first + h] * d, d);
+            add_column_products(gram, 1, picked, n, d);
+        }
+        scipy_dpstrf("U", &d, gram, &d, pivot, &rank, &tolerance, work, &info);
+        clear(factor, d * d);
+        FOR(j, d) FOR(h, smaller(j + 1, rank)) factor[h * d + pivot[j] - 1] = gram[j * d + h];
+    }
+    return 0;
+}
+
+/* Each row's log density, and what its gradient needs: the quadratic form, and the mean and the
+ * variance over sigma2 of the complete row's scores. */
+KERNEL row_moments(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
+                   double sigma2, RealsOut logp, RealsOut quadratic, RealsOut mean,
+                   RealsOut variance) {
+    Rows rows = {count, residual, scores, start, hidden};
+    Index d = scores.columns;
+    int valid = u.rows == d && sigma2 > 0;
+    FOR(j, u.rows) valid &= u.at[j] > 0 && u.at[j] <= 1;
+    if (!valid) {
+        FOR(i, count.rows) logp.at[i] = -INFINITY;
+        return 0;
+    }
+    SCRATCH;
+    Conditional c = new_conditional(scratch, d, hidden.rows > 0);
+    if (scratch->failed) return NO_MEMORY;
+    Normaliser z = normaliser(u.at, d, sigma2);
+    FOR(i, count.rows) {
+        Row row = row_at(&rows, i);
+        condition(&c, &row, u.at);
+        logp.at[i] = log_density(&c, &row, z);
+        quadratic.at[i] = c.quadratic;
+        complete(&c, &row, NULL, sigma2, mean.at + i * d);
+        spread(&c, &row);
+        FOR(h, row.r) FOR(j, d) variance.at[i * d + j] += square(c.wide[h * d + j]);
+    }
+    return 0;
+}
+
+/* logp (draws, rows), for u (draws, d) and sigma2 (draws). */
+KERNEL row_densities(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
+                     Reals sigma2, RealsOut logp) {
+    Rows rows = {count, residual, scores, start, hidden};
+    Index d = scores.columns;
+    SCRATCH;
+    Conditional c = new_conditional(scratch, d, hidden.rows > 0);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(s, sigma2.rows) {
+        Normaliser z = normaliser(u.at + s * d, d, sigma2.at[s]);
+        FOR(i, count.rows) {
+            Row row = row_at(&rows, i);
+            condition(&c, &row, u.at + s * d);
+            logp.at[s * count.rows + i] = log_density(&c, &row, z);
+        }
+    }
+    return 0;
+}
+
+/* With no more gaps than axes, the hidden coordinates are the gaps themselves. */
+static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma2, double *mean,
+                            double *variance) {
+    Index r = row->r;
+    clear(mean, r), clear(variance, r);
+    FOR(s, sigma2.rows) {
+        condition(c, row, u.at + s * row->d);
+        solve_upper(c->factor, c->v, r);
+        invert(c->factor, r);
+        FOR(h, r) {
+            double step = c->v[h] - mean[h];
+            mean[h] += step / (s + 1);
+            variance[h] += (sigma2.at[s] * c->factor[h * r + h] + step * (c->v[h] - mean[h])) / sigma2.rows;
+        }
+    }
+}
+
+/* The mean (less the subspace's) and variance of each gap, pooled over the draws. */
+KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
+                   Reals sigma2, Ints gap_start, Ints gap_column, Reals axes, RealsOut mean,
+                   RealsOut variance) {
+    Rows rows = {count, residual, scores, start, hidden};
+    Index d = scores.columns, draws = sigma2.rows, batch = 128;
+    double share = 1.0 / draws, noise = share * sum(sigma2.at, draws);
+    SCRATCH;
+    Conditional c = new_conditional(scratch, d, 1);
+    double *latent = NEW(double, draws * d), *centre = NEW(double, d), *cov = NEW(double, d * d);
+    double *picked = NEW(double, batch * d), *product = NEW(double, batch * d);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(i, count.rows) {
+        Row row = row_at(&rows, i);
+        if (!row.r) continue;
+        if (row.r == gap_start.at[i + 1] - gap_start.at[i]) {
+            few_gap_moments(&c, &row, u, sigma2, mean.at + gap_start.at[i], variance.at + gap_start.at[i]);
+            continue;
+        }
+        clear(cov, d * d), clear(centre, d);
+        FOR(s, draws) {
+            const double *us = u.at + s * d;
+            condition(&c, &row, us);
+            complete(&c, &row, NULL, 0, latent + s * d);
+            spread(&c, &row);
+            FOR(j, d) latent[s * d + j] *= 1 - us[j];
+            FOR(h, row.r) FOR(j, d) c.wide[h * d + j] *= 1 - us[j];
+            add_column_products(cov, share * sigma2.at[s], c.wide, row.r, d);
+            FOR(j, d) cov[j * d + j] += share * sigma2.at[s] * (1 - us[j]);
+            add_scaled(centre, share, latent + s * d, d);
+        }
+        FOR(s, draws) add_scaled(latent + s * d, -1, centre, d);
+        add_column_products(cov, share, latent, draws, d);
+        mirror(cov, d);
+        for (Index first = gap_start.at[i]; first < gap_start.at[i + 1]; first += batch) {
+            Index n = smaller(batch, gap_start.at[i + 1] - first);
+            FOR(h, n) copy(picked + h * d, axes.at + gap_column.at[first + h] * d, d);
+            multiply(product, picked, cov, n, d, d);
+            FOR(h, n) {
+                mean.at[first + h] = dot(picked + h * d, centre, d);
+                variance.at[first + h] = dot(picked + h * d, product + h * d, d) + noise;
+            }
+        }
+    }
+    return 0;
+}
+
+/* One joint draw of each row's gaps, less the subspace's mean. */
+KERNEL draw_gaps(Random rng, Reals count, Reals residual, Reals scores, Ints start, Reals hidden,
+                 Reals u, double sigma2, Ints gap_start, Ints gap_column, Reals axes,
+                 RealsOut values) {
+    Rows rows = {count, residual, scores, start, hidden};
+    Index d = scores.columns;
+    SCRATCH;
+    Conditional c = new_conditional(scratch, d, 1);
+    double *latent = NEW(double, d), sigma = sqrt(sigma2);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(i, count.rows) {
+        Row row = row_at(&rows, i);
+        condition(&c, &row, u.at);
+        complete(&c, &row, rng, sigma2, latent);
+        draw_latent(rng, latent, u.at, d, sigma2, latent);
+        for (Index g = gap_start.at[i]; g < gap_start.at[i + 1]; g++)
+            values.at[g] = dot(axes.at + gap_column.at[g] * d, latent, d) + sigma * random_standard_normal(rng);
+    }
+    return 0;
+}

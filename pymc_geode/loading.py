@@ -1,0 +1,27 @@
+"""``pmg.load``, and the only classes that a file can ask for."""
+
+from os import PathLike
+from typing import Any
+
+from pymc_geode import storage
+from pymc_geode.geode.basis import Basis
+from pymc_geode.geode.fit import GeodeFit
+from pymc_geode.geode.statistics import Projection
+
+FITS = {fit.kind: fit for fit in (GeodeFit,)}
+RECORDS = (Basis, Projection)
+
+
+def load(path: str | PathLike[str]) -> Any:
+    """Open a fit written by ``fit.save``. Nothing in the file is run as code.
+
+    Returns
+    -------
+    GeodeFit, MultiscaleFit or GPFit
+    """
+    kind, idata, state = storage.read(path, RECORDS)
+    if kind not in FITS:
+        raise ValueError(f"{path} holds an unknown kind of fit, {kind!r}. Upgrade pymc-geode.")
+    fit = FITS[kind](state)
+    fit.idata = idata
+    return fit
