@@ -5,3 +5,8 @@ from pymc_geode.geode.prior import geode_prior
 from pymc_geode.geode.step import GeodeGibbs
 from pymc_geode.loading import load
 from pymc_geode.sampling import sample
+from pymc_geode.multiscale.distribution import MultiscaleGeode
+from pymc_geode.multiscale.fit import MultiscaleFit, fit_multiscale
+from pymc_geode.multiscale.prior import multiscale_prior
+from pymc_geode.multiscale.step import MultiscaleGibbs
+from pymc_geode.multiscale.tree import Tree, fit_tree

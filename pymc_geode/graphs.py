@@ -46,8 +46,9 @@ class DrawnRV(SymbolicRandomVariable):
 
 
 def set_default_transform(rv_type: type, transform: Any) -> None:
-    """Sample variables of a type on a transformed scale."""
-    _default_transform.register(rv_type, lambda op, rv: transform)
+    """Sample variables of a type on a transformed scale, which may be a function of the variable."""
+    choose = transform if callable(transform) else lambda rv: transform
+    _default_transform.register(rv_type, lambda op, rv: choose(rv))
 
 
 def has_default_transform(model: pm.Model, rv: Variable) -> bool:

@@ -11,7 +11,7 @@ from pymc.step_methods.compound import BlockedStep, Competence, CompoundStep, St
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
 
-from pymc_geode.graphs import forget_model
+from pymc_geode.graphs import PointFunction, forget_model
 
 type Point = dict[str, np.ndarray]
 
@@ -37,13 +37,22 @@ class ChainBlock(Block):
     cost: float  # Of a sweep, in nanoseconds, roughly.
     state: np.ndarray
     latest: list[np.ndarray]
+    moving: PointFunction | None  # Statistics that depend on pm.Data or on other variables.
+    seen: Any = None
 
     def reset(self, tune: int) -> None:
         """Forget the last chain."""
         self.latest = []
 
-    def refresh(self, point: Point) -> None:  # noqa: B027
+    @abstractmethod
+    def _pool(self, values: Sequence[np.ndarray]) -> None:
+        """Gather the fixed statistics with these values of the moving ones."""
+
+    def refresh(self, point: Point) -> None:
         """Follow changes in the data, or in other variables."""
+        if self.moving and (values := self.moving(point)) is not self.seen:
+            self.seen = values
+            self._pool(values)
 
     @abstractmethod
     def start(self, rng: np.random.Generator) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The basis: a mean and principal axes, with each training row's out-of-fold projection."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,9 @@ from scipy.sparse.csgraph import connected_components
 
 from pymc_geode.blocks import long_axis
 from pymc_geode.geode.completion import Completion
-from pymc_geode.geode.routes import ALL_ROWS, Route, route_for
+from pymc_geode.geode.routes import Route, route_for
 from pymc_geode.geode.statistics import (
+    ALL_ROWS,
     Projection,
     Statistics,
     best_dimension,
@@ -29,7 +30,7 @@ MAX_AUTOMATIC_DIM = 1000
 NEGLIGIBLE_LEAK = 0.004
 
 
-def assign_folds(table: Table, groups: Any, n_folds: int | None = None) -> np.ndarray:
+def assign_folds(table: Table, groups: Any, few_folds: bool = False) -> np.ndarray:
     """A fold per row, or -1 for a row with no data. Groups and duplicate rows stay together."""
     n, scan = table.shape[0], table.scan
     usable = np.diff(scan.gaps.indptr) < table.shape[1]
@@ -43,10 +44,10 @@ def assign_folds(table: Table, groups: Any, n_folds: int | None = None) -> np.nd
     n_units = units.max() + 1
     if n_units < 2:
         raise ValueError("Cross-fitting needs at least two groups of distinct rows, got one.")
-    if n_folds is None:
-        # Each fold costs an eigendecomposition, and matters most when rows are few.
-        n_folds = 5 if min(table.shape) > 1000 or n > 5000 else int(np.clip(2000 // n, 10, 32))
-        n_folds = min(n_folds, 16) if scan.gaps.nnz else n_folds
+    # Each fold costs an eigendecomposition, and more of them matter most when rows are few.
+    n_folds = int(np.clip(2000 // n, 10, 16 if scan.gaps.nnz or few_folds else 32))
+    if min(table.shape) > 1000 or n > (600 if few_folds else 5000):
+        n_folds = 5
     folds = np.full(n, -1)
     folds[usable] = (np.random.default_rng(0).permutation(n_units) % min(n_folds, n_units))[units]
     return folds
@@ -117,7 +118,7 @@ class Basis:
             constant = self.table.scan.gaps[part.rows][:, ~self.varying]
             entries = entries - constant.shape[1] + np.diff(constant.indptr)
         rows = part.rows if rows is None else rows
-        return Projection(rows, entries, part.length, part.scores, part.gaps, part.mean, part.axes)
+        return replace(part, rows=rows, entries=entries)
 
     def statistics(self, table: Table) -> Statistics:
         """What the likelihood needs of a table's rows."""
@@ -165,6 +166,10 @@ class CrossFit:
     def supported_dimension(self, most: int) -> int:
         """How many axes improve the held-out density, looking further while they all do."""
         route, usable = self.shared, self.folds >= 0
+        if not self.folds.max():  # In sample, every axis would seem to help.
+            honest = CrossFit(self.table, assign_folds(self.table, None), None)
+            return honest.supported_dimension(most)
+        most = max(1, min(most, self.max_axes, self.n_varying - 1))
         n_axes = min(24, most)
         while True:
             route.solve(n_axes)
@@ -219,7 +224,7 @@ class CrossFit:
             pattern = np.ones(filled.nnz, bool), filled.indices, filled.indptr
             subspace = mean + scan.mean[used], np.ascontiguousarray(axes)
             gaps_here = sparse.csr_array(pattern, shape=filled.shape)
-            parts.append(Projection(rows[split], entries, length, scores, gaps_here, *subspace))
+            parts.append(Projection(split, rows[split], entries, length, scores, gaps_here, *subspace))
         return parts, subspaces.get(ALL_ROWS)
 
     def basis(self, n_axes: int, routes: Sequence[Route] | Iterator[Route]) -> Basis:
@@ -237,13 +242,13 @@ class CrossFit:
             empty = np.flatnonzero(self.folds < 0)
             zeros = np.zeros((len(empty), rank))
             nothing = zeros[:, 0], zeros[:, 0], zeros, scan.gaps[empty]
-            held_out.append(Projection(empty, *nothing, mean, axes))
+            held_out.append(Projection(ALL_ROWS, empty, *nothing, mean, axes))
         varying = scan.spread > 0
         return Basis(mean, axes, self.folds, held_out, scan.hashes, varying, capped, self.table)
 
 
 def cross_fit_table(
-    Y: Any, max_dim: int | None, cross_fit: bool, groups: Any, n_folds: int | None = None
+    Y: Any, max_dim: int | None, cross_fit: bool, groups: Any, few_folds: bool = False
 ) -> CrossFit:
     """Check the arguments that the density models share, and read the table."""
     table = as_table(Y)
@@ -255,7 +260,7 @@ def cross_fit_table(
     if groups is not None and not cross_fit:
         raise ValueError("`groups` only shapes the folds, so it needs cross_fit=True.")
     table = table.for_fitting(min_rows=3, min_columns=2)
-    folds = assign_folds(table, groups, n_folds)
+    folds = assign_folds(table, groups, few_folds)
     return CrossFit(table, folds if cross_fit else np.minimum(folds, 0), max_dim)
 
 
@@ -292,9 +297,7 @@ def fit_basis(
         fitter = cross_fit_table(Y, max_dim, cross_fit, groups)
         most = max(1, min(fitter.max_axes, fitter.n_varying - 1, max_dim or MAX_AUTOMATIC_DIM))
         if max_dim is None:
-            chooser, most = fitter, min(most, fitter.affordable_axes)
-            if not cross_fit:
-                chooser = CrossFit(fitter.table, assign_folds(fitter.table, None), None)
-            best = chooser.supported_dimension(min(most, chooser.max_axes))
+            most = min(most, fitter.affordable_axes)
+            best = fitter.supported_dimension(most)
             most = min(most, best + max(5, best // 10))
         return fitter.basis(most, fitter.routes(most))

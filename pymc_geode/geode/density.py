@@ -59,11 +59,19 @@ class DensityFit(Fit):
         return [node.take(order[evenly(len(order), draws)]) for node in self._nodes]
 
     @cached_property
+    def _pooled(self) -> Nodes:
+        return [node.pooled() for node in self._nodes]
+
+    @cached_property
     def _default_draws(self) -> tuple[Nodes, Nodes]:
         """For complete rows, and for rows with gaps."""
-        if max(node.alpha2.shape[1] for node in self._nodes) > POOLED_ABOVE or len(self._nodes) > 1:
-            return self._chosen(COMPLETE_DRAWS), [node.pooled() for node in self._nodes]
-        return self._chosen(COMPLETE_DRAWS), self._chosen(GAP_DRAWS)
+        if len(self._nodes) > 1:
+            return self._chosen(COMPLETE_DRAWS // 4), self._pooled
+        dear = self._pooled[0].u.shape[1] > POOLED_ABOVE
+        return self._chosen(COMPLETE_DRAWS), self._pooled if dear else self._chosen(GAP_DRAWS)
+
+    def _chunks(self, rows: Projection, draws: int) -> list[Projection]:
+        return rows.chunks(draws)
 
     def _rows(self, Y_new: Any, rows: Any) -> tuple[Table, Table, np.ndarray, list[Projection]]:
         """The data as given and in training order, the rows asked for, and their projections."""
@@ -93,7 +101,7 @@ class DensityFit(Fit):
                 if (gappy == kind).any():
                     used = nodes or self._default_draws[kind]
                     rows = part if (gappy == kind).all() else part.take(np.flatnonzero(gappy == kind))
-                    tasks += [(chunk, used) for chunk in rows.chunks(len(used[0].sigma2))]
+                    tasks += [(chunk, used) for chunk in self._chunks(rows, len(used[0].sigma2))]
         return parallel_map(lambda task: (task[0].rows, work(*task)), tasks, "Predicting")
 
     def _per_row(
@@ -215,7 +223,7 @@ class DensityFit(Fit):
     def _log_likelihood(self, draws: int | None) -> xr.DataArray:
         sizes, parts = self.idata["posterior"].sizes, self.basis.held_out
         if draws is None:
-            d = max(node.alpha2.shape[1] for node in self._nodes)
+            d = max(node.u.shape[1] for node in self._pooled)
             hidden = np.concatenate([np.minimum(np.diff(part.gaps.indptr), d) for part in parts])
             cost = ((hidden**2 + 4.0) * d + 2000).sum() * min(len(self._nodes), 5)
             draws = int(max(5e10 / cost, 200))

@@ -12,7 +12,7 @@ from pytensor.graph.traversal import explicit_graph_inputs
 
 from pymc_geode import kernels
 from pymc_geode.geode.basis import Basis
-from pymc_geode.geode.statistics import Statistics
+from pymc_geode.geode.statistics import ROUNDING, Statistics
 from pymc_geode.graphs import (
     DrawnRV,
     carried,
@@ -61,12 +61,17 @@ def row_logp(statistics: Statistics, alpha2: Any, sigma2: Any) -> Any:
     return RowLogp()(*statistics, sigma2 / (sigma2 + alpha2), sigma2)[0]
 
 
-def training_folds(basis: Basis, rows: Any) -> Any:
-    """The fold of the training row that each row equals, or -1, as a graph."""
-    known, first = np.unique(basis.hashes, return_index=True)
-    hashes = RowHashes()(disconnected_grad(rows), 0)
-    at = pt.minimum(pt.searchsorted(known, hashes), len(known) - 1)
-    return pt.where(pt.eq(pt.as_tensor(known)[at], hashes), pt.as_tensor(basis.folds[first])[at], -1)
+def is_data(value: Any) -> bool:
+    """Whether a value is data, constant or not, and so could hold training rows."""
+    return not list(explicit_graph_inputs([value]))
+
+
+def training_source(basis: Basis, rows: Any) -> Any:
+    """The training row that each row equals, or -1, as a graph."""
+    known, first = map(pt.as_tensor, np.unique(basis.hashes, return_index=True))
+    hashes = RowHashes()(rows, 0)
+    at = pt.minimum(pt.searchsorted(known, hashes), known.shape[0] - 1)
+    return pt.where(pt.eq(known[at], hashes), first[at], -1)
 
 
 def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
@@ -78,21 +83,20 @@ def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
     return pt.matmul(rows[where], matrices)[folds, place] * (folds >= 0)[:, None]
 
 
-def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> tuple[Statistics, Any]:
-    """Statistics as a graph of the rows and their mean, with each row's fold, or -1."""
+def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> Statistics:
+    """Statistics as a graph of the rows and their mean."""
     table = observed_table(value, vector=1)
-    is_data = table is not None or not list(explicit_graph_inputs([value]))
     rows = refuse_gaps(value).reshape((-1, len(basis.mean)))
     deviation = rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)
     folds = None
     if table is not None:
         fixed, source = basis.statistics(table), basis.training_rows(table)
         entries, start, hidden = fixed.entries, fixed.start, fixed.hidden
-        known = pt.as_tensor(source >= 0)
         if (source >= 0).any():
             folds = pt.as_tensor(np.where(source >= 0, basis.folds[source], -1))
     else:
-        folds = training_folds(basis, rows) if is_data else None
+        if is_data(value):
+            folds = pt.as_tensor(np.append(basis.folds, -1))[training_source(basis, rows)]
         known = pt.zeros(rows.shape[:1], "bool") if folds is None else folds >= 0
         entries = pt.where(known, basis.varying.sum(), len(basis.mean)).astype(float)
         start, hidden = pt.zeros(rows.shape[0] + 1, "int64"), np.empty((0, basis.max_dim))
@@ -107,8 +111,8 @@ def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> tuple[Statistics
     if folds is not None:
         scores = pt.where((folds >= 0)[:, None], by_fold(deviation, folds, axes), scores)
     length = pt.square(deviation).sum(axis=1)
-    residual = pt.maximum(length - pt.square(scores).sum(axis=1), 0) + 1e-12 * length
-    return Statistics(entries, residual, scores, start, hidden), folds
+    residual = pt.maximum(length - pt.square(scores).sum(axis=1), 0) + ROUNDING * length
+    return Statistics(entries, residual, scores, start, hidden)
 
 
 def check_columns(basis: Basis, value: Any) -> None:
@@ -123,7 +127,7 @@ def statistics_of(basis: Basis, value: Any, mean: Any) -> Statistics:
     table = observed_table(value, vector=1)
     if table is not None and carried(mean) is basis:
         return basis.statistics(table)
-    return symbolic_statistics(basis, value, mean)[0]
+    return symbolic_statistics(basis, value, mean)
 
 
 def as_observed(observed: Any, basis: Basis) -> Any:

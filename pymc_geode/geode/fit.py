@@ -57,8 +57,7 @@ class GeodeFit(DensityFit):
         return self._used(rows).statistics().log_density(nodes[0].u, nodes[0].sigma2)
 
     def _gap_mixtures(self, rows: Projection, nodes: Nodes) -> Sequence[np.ndarray]:
-        rows = self._used(rows)
-        mean, variance = gap_moments(rows, rows.statistics(), nodes[0])
+        mean, variance = gap_moments(self._used(rows), nodes[0])
         return np.ones((1, 1)), mean[None], variance[None]
 
     def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:
@@ -66,7 +65,7 @@ class GeodeFit(DensityFit):
 
     def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         node = self._nodes[0].take(draws)
-        return np.sqrt(node.alpha2) * rng.standard_normal(node.alpha2.shape), node.sigma2
+        return node.draw_latent(rng), node.sigma2
 
     def transform(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
         """Each row's posterior mean latent coordinates: rows by axes, zero on unused axes.
@@ -90,7 +89,7 @@ class GeodeFit(DensityFit):
         return watched | {"alpha2": posterior["alpha2"].values[..., 0]}
 
     def _findings(self) -> dict[str, str]:
-        dims, node = self._flat("intrinsic_dim"), self._nodes[0].pooled()
+        dims, node = self._flat("intrinsic_dim"), self._pooled[0]
         low, high = np.quantile(dims, [0.025, 0.975], method="nearest")
         certainty = f"probability {np.mean(dims == self.intrinsic_dim):.2f}"
         spread = f"95% within {low} to {high}" if high > low else certainty

@@ -15,12 +15,11 @@ from scipy import sparse
 from pymc_geode.blocks import Result, long_axis, over_blocks
 from pymc_geode.geode.completion import Completion
 from pymc_geode.geode.eigen import Eigen, krylov_eigen, leading_eigen
-from pymc_geode.geode.statistics import squared_lengths
+from pymc_geode.geode.statistics import ALL_ROWS, squared_lengths
 from pymc_geode.inputs import Table
 from pymc_geode.runtime import parallel_map
 
 MAX_STORED_SIDE = 3000
-ALL_ROWS = -1  # The split that leaves out no fold.
 
 
 def _centred(axis: int, raw: np.ndarray, offset: np.ndarray, fills: Any) -> np.ndarray:

@@ -15,6 +15,7 @@ from pymc_geode.runtime import require_memory
 
 # The share of a row's squared length that rounding can move in or out of its residual.
 ROUNDING = 1e-12
+ALL_ROWS = -1  # In place of a fold's number: the subspace that leaves out no fold.
 
 
 def squared_lengths(rows: np.ndarray) -> np.ndarray:
@@ -41,6 +42,17 @@ class Statistics(NamedTuple):
     scores: Any  # (n, d)
     start: Any  # (n + 1,) row i owns hidden[start[i]:start[i + 1]]
     hidden: Any  # (H, d) for each row, a factor of the axes' Gram matrix over its gaps
+
+    @staticmethod
+    def complete(entries: np.ndarray, residual: np.ndarray, scores: np.ndarray) -> "Statistics":
+        """Of rows with no gaps."""
+        start = np.zeros(len(entries) + 1, np.int64)
+        return Statistics(entries, residual, scores, start, np.empty((0, scores.shape[1])))
+
+    @staticmethod
+    def empty(d: int) -> "Statistics":
+        """Of no rows."""
+        return Statistics.complete(np.empty(0), np.empty(0), np.empty((0, d)))
 
     def take(self, rows: np.ndarray) -> "Statistics":
         """The statistics of some rows."""
@@ -81,6 +93,7 @@ class Statistics(NamedTuple):
 class Projection:
     """Some rows of a table on one subspace, and that subspace's values at the rows' gaps."""
 
+    fold: int  # The fold that the subspace was fitted without.
     rows: np.ndarray  # (n,) positions in the table
     entries: np.ndarray  # (n,) observed
     length: np.ndarray  # (n,) squared distance of the observed entries from the mean
@@ -92,7 +105,11 @@ class Projection:
     def take(self, chosen: Any) -> "Projection":
         """Some of the rows, by position among them."""
         fields = ("rows", "entries", "length", "scores", "gaps")
-        return replace(self, **{name: getattr(self, name)[chosen] for name in fields})
+        taken = {name: getattr(self, name)[chosen] for name in fields}
+        if taken["gaps"].nnz < 4 * len(self.mean):  # Some columns may no longer be needed.
+            columns, taken["gaps"] = gap_columns(taken["gaps"])
+            taken |= {"mean": self.mean[columns], "axes": self.axes[columns]}
+        return replace(self, **taken)
 
     def leading(self, n_axes: int) -> "Projection":
         """On the first axes alone."""
@@ -109,13 +126,17 @@ class Projection:
             scores += self.gaps @ (axes * shift[:, None])
         return replace(self, length=length, scores=scores, mean=self.mean + shift, axes=axes)
 
+    def split(self, size: float) -> list["Projection"]:
+        """Equal parts of at most ``size`` rows."""
+        n, count = len(self.rows), -int(-len(self.rows) // max(size, 1))
+        return [self] if count < 2 else [self.take(span) for span in spans(n, -(-n // count))]
+
     def chunks(self, draws: int = 1) -> list["Projection"]:
-        """Split the rows, so that each part takes a few tens of milliseconds over ``draws``."""
+        """Parts whose statistics take bounded memory, and bounded time over ``draws``."""
         n, d = self.scores.shape
         gaps = self.gaps.nnz / max(n, 1)
         cost = (draws * (min(gaps, d) ** 2 + 8) + gaps * d) * (d + 16)
-        step = int(min(4e8 / cost, 4e6 / (min(gaps, d) * d + d + draws))) + 1
-        return [self] if step >= n else [self.take(span) for span in spans(n, step)]
+        return self.split(min(1e9 / cost, 2e6 / (min(gaps, d) * d + d + draws + gaps)))
 
     def statistics(self) -> Statistics:
         """Reduce the gaps to at most d numbers by d per row."""
@@ -159,7 +180,7 @@ def project(table: Table, mean: np.ndarray, axes: np.ndarray) -> Projection:
     entries = (table.shape[1] - np.diff(gaps.indptr)).astype(float)
     columns, gaps = gap_columns(gaps)
     rows = np.arange(len(length))
-    return Projection(rows, entries, length, scores, gaps, mean[columns], axes[columns])
+    return Projection(ALL_ROWS, rows, entries, length, scores, gaps, mean[columns], axes[columns])
 
 
 def in_row_order(parts: Sequence[Projection]) -> Statistics:

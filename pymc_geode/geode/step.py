@@ -51,8 +51,7 @@ class GeodeBlock(ChainBlock):
         prefix = variables[0].name.removesuffix("sigma2")
         self.recorded = [rv.name for rv in variables] + [f"{prefix}alpha2", f"{prefix}u"]
 
-        none = np.empty((0, d))
-        self.fixed = [Statistics(none[:, 0], none[:, 0], none, np.zeros(1, np.int64), none)]
+        self.fixed = [Statistics.empty(d)]
         graphs: list[Any] = []
         for child in children:
             mean, axes, *_ = parameters(child)
@@ -62,11 +61,11 @@ class GeodeBlock(ChainBlock):
             else:
                 graphs += found
         self.moving = PointFunction(model, graphs) if graphs else None
-        self.seen: Any = None
-        self._pool(self.fixed)
+        self._pool([])
 
-    def _pool(self, parts: list[Statistics]) -> None:
+    def _pool(self, values: Sequence[np.ndarray]) -> None:
         """Complete rows collapse to a few sums. The others are visited in every sweep."""
+        parts = self.fixed + [Statistics(*values[i : i + 5]) for i in range(0, len(values), 5)]
         self.pooled, incomplete = np.zeros(3 + self.d), []
         for part in parts:
             gappy = np.diff(part.start) > 0
@@ -85,12 +84,6 @@ class GeodeBlock(ChainBlock):
     def reset(self, tune: int) -> None:
         super().reset(tune)
         self.fresh, self.completed = 1, np.empty((len(self.incomplete.entries), self.d + 1))
-
-    def refresh(self, point: Point) -> None:
-        if self.moving and (values := self.moving(point)) is not self.seen:
-            self.seen = values
-            parts = [Statistics(*values[i : i + 5]) for i in range(0, len(values), 5)]
-            self._pool(self.fixed + parts)
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
         state = self.first.copy()

@@ -47,12 +47,12 @@ KERNEL geode_sweeps(Random rng, Reals prior, Reals pooled, Reals count, Reals re
     Conditional c = {0};
     if (count.rows) c = new_conditional(scratch, d, 1);
     if (scratch->failed) return NO_MEMORY;
-    double *rate = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d, *work = memory + 7 * d;
+    double *ones = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d, *work = memory + 7 * d;
     double *log_excess_tau = state.at + 2, *log_depth = state.at + 2 + d;
     Node node = {d, (Index)state.at[1], exp(state.at[0]), memory, memory + d, memory + 2 * d,
-                 rate, prior.at + 3, prior.at[0], prior.at[1], prior.at[2]};
+                 ones, ones, prior.at + 3, prior.at[0], prior.at[1], prior.at[2]};
     FOR(j, d) {
-        rate[j] = 1;
+        ones[j] = 1;
         node.tau[j] = 1 + exp(log_excess_tau[j]);
         node.shape[j] = shape_after(&node, j, node.tau[j]);
         if (j < node.dim && count.rows) node.log_u[j] = -exp(log_depth[j]) / node.shape[j];

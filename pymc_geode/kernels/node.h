@@ -8,12 +8,13 @@
 typedef struct { double rows, entries, residual, *squares; } Totals;
 
 /* u_j ~ Gamma(shape_j, rate_j) on (0, 1), and sigma2 ~ InvGamma(noise_shape, noise_scale).
- * With `tau`, shape_j is 1 + tau_1 ... tau_j, rate_j is 1, and both tau and shape are updated. */
+ * With `tau`, shape_j is 1 + tau_1 ... tau_j, rate_j is 1, and both tau and shape are updated.
+ * size_j axes share u_j; with `tau` that is always 1. */
 typedef struct {
     Index d, dim;
     double sigma2, *log_u;
     double *shape, *tau;
-    const double *rate, *log_dim_prior;
+    const double *size, *rate, *log_dim_prior;
     double noise_shape, noise_scale, tau_rate;
 } Node;
 
@@ -42,7 +43,7 @@ INLINE double shape_after(const Node *node, Index j, double tau) {
 /* What a used axis adds to the log likelihood, with u_j integrated out. */
 static double used_axis(const Node *node, const Totals *totals, Index j, double shape, double sigma2) {
     double rate = node->rate[j];
-    return log_gamma_integral(shape + totals->rows / 2, rate + totals->squares[j] / (2 * sigma2)) -
+    return log_gamma_integral(shape + node->size[j] * totals->rows / 2, rate + totals->squares[j] / (2 * sigma2)) -
            log_gamma_integral(shape, rate);
 }
 
@@ -124,18 +125,18 @@ static void jump_dimension(Random rng, Node *node, const Totals *totals, double 
                        price * size + node->log_dim_prior[low + size] - node->log_dim_prior[low];
         double sigma2 = node->sigma2 * (to > from ? noise_high / noise_low : noise_low / noise_high);
         Index first = larger(0, low - size - 8);
-        if (node->tau && first) /* Less noise lowers every u, which their prior resists. */
+        if (first) /* Less noise lowers every u, which their prior resists. */
             rough += (sum(node->shape, first) + (low - first) * node->shape[first - 1] - 0.3 * low) *
                      log(noise_high / noise_low);
         if (to < from) rough = -rough;
-        double spacing = node->tau ? respace(rng, node, first, to, shape) : 0;
+        double spacing = respace(rng, node, first, to, shape);
         rough = copysign(fmax(fabs(rough + spacing) - 4 - 0.5 * size, 0), rough + spacing);
         if (!accept(rng, rough)) continue;
-        double exact = collapsed(node, totals, to, node->tau ? shape : node->shape, sigma2) -
+        double exact = collapsed(node, totals, to, shape, sigma2) -
                        collapsed(node, totals, from, node->shape, node->sigma2);
         if (!accept(rng, exact + spacing - rough)) continue;
         node->dim = to, node->sigma2 = sigma2;
-        for (Index j = first; node->tau && j < to; j++) {
+        for (Index j = first; j < to; j++) {
             node->shape[j] = shape[j];
             node->tau[j] = (shape[j] - 1) / (j ? shape[j - 1] - 1 : 1);
         }
@@ -175,17 +176,34 @@ static void update_tau(Random rng, Node *node, double *work) {
     }
 }
 
+/* Redraw sigma2 with the total variance sigma2 / u_j of each used axis held still. When those axes
+ * are most of the columns, sigma2 can hardly move given u. */
+static void update_noise_alone(Random rng, Node *node, const Totals *totals, double *u) {
+    Index p = node->dim;
+    double on_axes = totals->rows * sum(node->size, p);
+    double shape = node->noise_shape + (totals->entries - on_axes) / 2 - sum(node->shape, p);
+    if (shape < 1 || 8 * on_axes < totals->entries) return;
+    double rest = totals->residual + sum(totals->squares + p, node->d - p);
+    double step = (node->noise_scale + rest / 2) / random_standard_gamma(rng, shape) / node->sigma2;
+    double log_step = log(step);
+    FOR(j, p) if (node->log_u[j] + log_step >= 0) return;
+    if (!accept(rng, (1 - step) * dot(node->rate, u, p))) return;
+    node->sigma2 *= step;
+    FOR(j, p) node->log_u[j] += log_step, u[j] *= step;
+}
+
 /* One sweep. Leaves the new effective u in `u`. */
 static void update_node(Random rng, Node *node, const Totals *totals, double *u, double *work) {
-    jump_dimension(rng, node, totals, work);
+    if (node->tau) jump_dimension(rng, node, totals, work);
     move_dimension(rng, node, totals);
     FOR(j, node->dim)
-        node->log_u[j] = log_truncated_gamma(rng, node->shape[j] + totals->rows / 2,
+        node->log_u[j] = log_truncated_gamma(rng, node->shape[j] + node->size[j] * totals->rows / 2,
                                              node->rate[j] + totals->squares[j] / (2 * node->sigma2), BELOW_ONE);
     effective_u(node, u);
     double quadratic = totals->residual + dot(u, totals->squares, node->d);
     node->sigma2 = (node->noise_scale + quadratic / 2) /
                    random_standard_gamma(rng, node->noise_shape + totals->entries / 2);
+    update_noise_alone(rng, node, totals, u);
     if (node->tau) update_tau(rng, node, work);
     for (Index j = node->dim; j < node->d; j++)
         node->log_u[j] = log_truncated_gamma(rng, node->shape[j], node->rate[j], BELOW_ONE);

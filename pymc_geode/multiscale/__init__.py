@@ -1,0 +1,1 @@
+"""Multiscale GEODE: tree, distributions, step, fit."""

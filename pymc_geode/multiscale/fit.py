@@ -1,0 +1,200 @@
+"""``fit_multiscale``: the tree, the mixture and its posterior in one call."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import xarray as xr
+from scipy.special import logsumexp, softmax
+
+from pymc_geode.geode.density import DensityFit, Nodes
+from pymc_geode.geode.predict import draw_gaps, gap_moments
+from pymc_geode.geode.statistics import Projection, ragged_positions
+from pymc_geode.inputs import as_table
+from pymc_geode.multiscale.distribution import MultiscaleGeode
+from pymc_geode.multiscale.pairs import candidates, row_chunks, views
+from pymc_geode.multiscale.prior import multiscale_prior
+from pymc_geode.multiscale.tree import Tree, fit_tree
+from pymc_geode.runtime import progress_bars
+from pymc_geode.sampling import check_sampling, sample
+
+NEGLIGIBLE = 1e-4  # A node less likely than this is left out of a row's imputation.
+
+
+class MultiscaleFit(DensityFit):
+    """The result of :func:`fit_multiscale`.
+
+    Attributes
+    ----------
+    tree : Tree
+    idata : xarray.DataTree
+    """
+
+    kind, title = "multiscale", "Multiscale GEODE fit"
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree, self.basis, self.table = tree, tree.basis, tree.basis.table
+
+    def _state(self) -> Tree:
+        return self.tree
+
+    def _build_model(self) -> pm.Model:
+        with self._empty_model() as model:
+            parameters = multiscale_prior(self.tree)
+            MultiscaleGeode("y", self.tree, *parameters, observed=self.table, dims=self.dims)
+        return model
+
+    @cached_property
+    def _nodes(self) -> Nodes:
+        alpha2, sigma2, weight = map(self._flat, ("alpha2", "sigma2", "weight"))
+        by_node = np.split(alpha2, self.tree.first_band[1:-1], axis=1)
+        return [n.variances(*p) for n, *p in zip(self.tree.nodes, by_node, sigma2.T, weight.T)]
+
+    def _chunks(self, rows: Projection, draws: int) -> list[Projection]:
+        return row_chunks(self.tree, rows, draws)
+
+    def _joint(self, rows: Projection, nodes: Nodes) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+        """Each row's candidates (n, C), its joint density with each (draws, n, C), and the views."""
+        listed = candidates(self.tree, rows, self._pooled)
+        logp, seen = np.full((len(nodes[0].sigma2), *listed.shape), -np.inf), []
+        for t, at, view in views(self.tree, rows, listed):
+            node = nodes[t]
+            parts = [part.statistics().log_density(node.u, node.sigma2) for part in view.chunks()]
+            logp[:, *at] = np.log(node.weight + 1e-300)[:, None] + np.hstack(parts)
+            seen.append((t, at, view))
+        return listed, logp, seen
+
+    def _log_densities(self, rows: Projection, nodes: Nodes) -> np.ndarray:
+        return logsumexp(self._joint(rows, nodes)[1], axis=2) * (rows.entries > 0)
+
+    def _gap_mixtures(self, rows: Projection, nodes: Nodes) -> Sequence[np.ndarray]:
+        _, logp, seen = self._joint(rows, nodes)
+        chance = softmax(logsumexp(logp, axis=0), axis=1)
+        slot, likely = np.argsort(np.argsort(-chance, axis=1), axis=1), chance > NEGLIGIBLE
+        weight, mean, variance = np.zeros((3, likely.sum(axis=1).max(), rows.gaps.nnz))
+        sizes = np.diff(rows.gaps.indptr)
+        for t, at, view in seen:
+            keep = np.flatnonzero(likely[at])
+            row, column = at[0][keep], at[1][keep]
+            where = np.repeat(slot[row, column], sizes[row]), ragged_positions(rows.gaps.indptr, row)
+            weight[where] = np.repeat(chance[row, column], sizes[row])
+            moments = [gap_moments(part, nodes[t]) for part in view.take(keep).chunks()]
+            mean[where], variance[where] = np.hstack(moments)
+        return weight / weight.sum(axis=0), mean, np.where(weight > 0, variance, 1)
+
+    def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:
+        _, logp, seen = self._joint(rows, nodes)
+        chosen, values = np.argmax(logp[0] + rng.gumbel(size=logp[0].shape), axis=1), np.empty(rows.gaps.nnz)
+        for t, at, view in seen:
+            keep = np.flatnonzero(chosen[at[0]] == at[1])
+            values[ragged_positions(rows.gaps.indptr, at[0][keep])] = draw_gaps(rng, view.take(keep), nodes[t])
+        return values
+
+    def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        reached = np.cumsum(self._flat("weight")[draws], axis=1)
+        chosen = (reached[:, :-1] < rng.random((len(draws), 1))).sum(axis=1)
+        latent = np.empty((len(draws), self.basis.max_dim))
+        for t in np.unique(chosen):
+            subspace, node = self.tree.nodes[t].subspace, self._nodes[t].take(draws[chosen == t])
+            latent[chosen == t] = subspace.centre + node.draw_latent(rng) @ subspace.rotation.T
+        return latent, self._flat("sigma2")[draws, chosen]
+
+    def transform(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
+        """Each row's probability of belonging to each node. By default, the training rows'."""
+
+        def work(part: Projection, nodes: Nodes) -> np.ndarray:
+            listed, logp, _ = self._joint(part, nodes)
+            chance = np.zeros((len(listed), self.tree.n_nodes + 1))  # Padding lands at the end.
+            np.put_along_axis(chance, listed, softmax(logsumexp(logp, axis=0), axis=1), axis=1)
+            return chance[:, :-1]
+
+        return self._per_row(work, Y_new, rows, None, "node").rename("probability")
+
+    def local_dimension(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
+        """The expected dimension of the node that holds each row."""
+        chance = self.transform(Y_new, rows=rows)
+        return (chance * self._mean("intrinsic_dim")).sum("node").rename("local_dimension")
+
+    def _mean(self, name: str) -> xr.DataArray:
+        return self.idata["posterior"][name].mean(["chain", "draw"])
+
+    def node_weights(self) -> xr.DataArray:
+        """Each node's posterior mean weight, with its scale and parent."""
+        tree = self.tree
+        return self._mean("weight").assign_coords(scale=("node", tree.scale), parent=("node", tree.parent))
+
+    def scale_weights(self) -> xr.DataArray:
+        """Each scale's posterior mean weight."""
+        return self._mean("scale_weight")
+
+    def _watched(self) -> dict[str, np.ndarray]:
+        weights = np.moveaxis(self.idata["posterior"]["scale_weight"].values, 2, 0)
+        watched = {f"the weight of scale {scale}": w for scale, w in enumerate(weights)}
+        return watched | {"the log likelihood": self.idata["sample_stats"]["loglik"].values}
+
+    def _findings(self) -> dict[str, str]:
+        weights, dims = self.node_weights().values, self._mean("intrinsic_dim").values
+        low, middle, high = np.quantile(dims, [0.1, 0.5, 0.9], weights=weights, method="inverted_cdf")
+        shares = ", ".join(f"{weight:.0%}" for weight in self.scale_weights().values)
+        tree = f"{self.tree.n_nodes} nodes, of which {(weights > 0.01).sum()} hold over 1% of the rows"
+        return {
+            "Data": self._describe_data(),
+            "Tree": tree if self.tree.n_nodes > 1 else "the root alone: no split helps",
+            "Scales": f"weight from coarse to fine: {shares}",
+            "Dimension": f"typically {middle:.0f}, and {low:.0f} to {high:.0f} for most rows",
+        }
+
+    def _model_concerns(self) -> list[str]:
+        found, limit = super()._model_concerns(), self.tree.max_dim
+        full = self._mean("intrinsic_dim").values > (limit or np.inf) - 0.5
+        if self.node_weights().values[full].sum() > 0.5:
+            found.append(f"Most nodes use all {limit} axes, so they may need more. Raise max_dim.")
+        return found
+
+
+def fit_multiscale(
+    Y: Any,
+    max_dim: int | None = None,
+    *,
+    cross_fit: bool = True,
+    groups: Any = None,
+    tree: Any = None,
+    max_depth: int | None = None,
+    draws: int = 1000,
+    tune: int | None = None,
+    chains: int = 4,
+    cores: int | None = None,
+    random_seed: Any = None,
+    progressbar: bool = True,
+) -> MultiscaleFit:
+    """Fit a mixture of GEODEs over a tree, for curved or clustered data.
+
+    Parameters
+    ----------
+    Y : array, DataFrame or DataArray of shape (N, D)
+        Rows by features, with NaN for gaps.
+    max_dim, cross_fit, groups, max_depth
+        As for :func:`fit_tree`.
+    tree : Tree or array, optional
+        A tree that :func:`fit_tree` made from ``Y``, or your own, as that function's ``paths``.
+    draws, tune, chains, cores, random_seed, progressbar
+        As for :func:`sample`.
+
+    Returns
+    -------
+    MultiscaleFit
+    """
+    check_sampling(draws, tune, chains, cores)
+    if not isinstance(tree, Tree):
+        options = {"cross_fit": cross_fit, "groups": groups, "max_depth": max_depth, "paths": tree}
+        tree = fit_tree(Y, max_dim, progressbar=progressbar, **options)
+    elif not (max_dim is None and groups is None and max_depth is None and cross_fit):
+        raise ValueError("A fitted tree fixes max_dim, cross_fit, groups and max_depth.")
+    elif not np.array_equal(as_table(Y).matched_to(tree.basis.table).scan.hashes, tree.basis.hashes):
+        raise ValueError("The tree was fitted to other data. Pass the same rows to fit_tree.")
+    settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}
+    with progress_bars(progressbar):
+        fit = MultiscaleFit(tree)
+        return fit._finish(sample(draws, model=fit.model, **settings))
