@@ -1,12 +1,19 @@
+"""Bayesian density estimation and piecewise multi-output GPs for data with very many columns."""
+
+from pymc_geode import cov
 from pymc_geode.geode.basis import Basis, fit_basis
 from pymc_geode.geode.distribution import Geode
 from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.geode.step import GeodeGibbs
+from pymc_geode.gp.distribution import MultiOutputGP
+from pymc_geode.gp.partition import Partition
+from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
 from pymc_geode.loading import load
-from pymc_geode.sampling import sample
 from pymc_geode.multiscale.distribution import MultiscaleGeode
 from pymc_geode.multiscale.fit import MultiscaleFit, fit_multiscale
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.step import MultiscaleGibbs
 from pymc_geode.multiscale.tree import Tree, fit_tree
+from pymc_geode.sampling import VERSION as __version__
+from pymc_geode.sampling import sample

@@ -45,6 +45,19 @@ class DrawnRV(SymbolicRandomVariable):
         cls.name, cls._print_name = name.lower(), (name, f"\\operatorname{{{name}}}")
 
 
+def register(distribution: Any, name: str, *params: Any, **kwargs: Any) -> Any:
+    """Add a variable of one of our prior types to the model in context."""
+    params = tuple(p if hasattr(p, "type") else pt.constant(np.asarray(p)) for p in params)
+    return distribution(name, list(params), **kwargs)
+
+
+def add_dimension(name: str, labels: Any) -> str:
+    """Add a dimension to the model in context, under its prefix if the model is nested."""
+    model = pm.modelcontext(None)
+    model.add_coord(model.name_for(name), labels)
+    return model.name_for(name)
+
+
 def set_default_transform(rv_type: type, transform: Any) -> None:
     """Sample variables of a type on a transformed scale, which may be a function of the variable."""
     choose = transform if callable(transform) else lambda rv: transform

@@ -12,7 +12,7 @@ from scipy.special import logsumexp
 
 from pymc_geode.geode.basis import Basis
 from pymc_geode.geode.statistics import estimate
-from pymc_geode.graphs import DrawnRV, set_default_transform
+from pymc_geode.graphs import DrawnRV, add_dimension, register, set_default_transform
 
 MAX_LOG_DELTA = np.log(1e250)  # As in kernels/node.h.
 SERIES = np.arange(17)
@@ -138,19 +138,6 @@ set_default_transform(ShrinkageRV, transforms.Interval(lower=1.0))
 
 class SignalVariances(OpFromGraph):
     """alpha2 from (sigma2, intrinsic_dim, tau, depth), as one node that the step recognises."""
-
-
-def register(distribution: Any, name: str, *params: Any, **kwargs: Any) -> Any:
-    """Add a variable of one of our prior types to the model in context."""
-    params = tuple(p if hasattr(p, "type") else pt.constant(np.asarray(p)) for p in params)
-    return distribution(name, list(params), **kwargs)
-
-
-def add_dimension(name: str, labels: Any) -> str:
-    """Add a dimension to the model in context, under its prefix if the model is nested."""
-    model = pm.modelcontext(None)
-    model.add_coord(model.name_for(name), labels)
-    return model.name_for(name)
 
 
 def geode_prior(

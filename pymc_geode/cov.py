@@ -1,0 +1,54 @@
+"""Kernels for plain ``pm.gp`` models."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pymc_geode.gp.locations import as_numbers
+from pymc_geode.inputs import label_codes
+
+__all__ = ["Piecewise"]
+
+
+class Piecewise(pm.gp.cov.Covariance):
+    """A level per piece, plus a local process that is independent between pieces.
+
+    This is one output's covariance under :class:`~pymc_geode.MultiOutputGP`. A point belongs to
+    the piece of the nearest of the inputs ``x``.
+
+    Parameters
+    ----------
+    x : array of shape (N,) or (N, P)
+    z : Partition variable, or array of shape (N,)
+    cov_level, cov_local : pm.gp.cov kernels
+    """
+
+    def __init__(self, x: Any, z: Any, cov_level: Any, cov_local: Any) -> None:
+        self.x = as_numbers(x)
+        super().__init__(self.x.shape[1])
+        if not isinstance(z, Variable):
+            z = label_codes(z, pd.RangeIndex(len(self.x)), "The partition")
+        labels = pt.as_tensor(z)
+        member = pt.eq(labels[:, None], labels)
+        first = pt.eq(member.argmax(axis=1), np.arange(len(self.x)))
+        self.piece = (pt.cumsum(first) - 1)[member.argmax(axis=1)]
+        member = member[first.nonzero()[0]].astype(float)
+        self.levels = cov_level(member @ self.x / member.sum(axis=1, keepdims=True))
+        self.cov_local = cov_local
+
+    def _pieces(self, X: Any) -> Any:
+        X = pt.as_tensor(X)[:, self.active_dims]
+        return self.piece[pt.square(X[:, None] - self.x).sum(axis=2).argmin(axis=1)]
+
+    def full(self, X: Any, Xs: Any = None) -> Any:
+        """The covariance between two sets of points."""
+        rows, columns = self._pieces(X), self._pieces(X if Xs is None else Xs)
+        return self.levels[rows][:, columns] + pt.eq(rows[:, None], columns) * self.cov_local(X, Xs)
+
+    def diag(self, X: Any) -> Any:
+        """The variance at each point."""
+        return pt.diag(self.levels)[self._pieces(X)] + self.cov_local(X, diag=True)

@@ -1,0 +1,1 @@
+"""The piecewise multi-output GP: inputs, covariance, distributions, steps, fit."""
