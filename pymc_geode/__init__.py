@@ -7,6 +7,7 @@ from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.geode.step import GeodeGibbs
 from pymc_geode.gp.distribution import MultiOutputGP
+from pymc_geode.gp.fit import GPFit, fit_gp
 from pymc_geode.gp.partition import Partition
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
 from pymc_geode.loading import load

@@ -90,8 +90,9 @@ class Fit(ABC):
 
     def _finish(self, idata: xr.DataTree) -> Self:
         self.idata = idata
-        observed = idata["observed_data"].to_dataset()
-        idata["observed_data"] = self._label(observed.drop_vars(list(observed.coords)))
+        for name, group in idata.children.items():
+            if set(self.dims) & set(group.dims):
+                idata[name] = self._relabelled(group)
         for concern in self.concerns:
             warnings.warn(concern, stacklevel=3)
         return self
@@ -184,9 +185,11 @@ class Fit(ABC):
         """
         idata = self.with_log_likelihood(draws)
         values = idata["log_likelihood"]["y"]
-        # A row with no data has the same density under every draw, and no tail to smooth.
+        # What was never observed has the same density under every draw, and no tail to smooth.
         varies = (values != 0).any(["chain", "draw"]).values
-        idata["log_likelihood"] = values[:, :, varies].to_dataset()
+        if not varies.all():
+            kept = values.values[:, :, varies]
+            idata["log_likelihood"] = xr.Dataset({"y": (("chain", "draw", "observation"), kept)})
         ess = min((ess for _, ess in self._convergence.values()), default=np.inf)
         share = ess / (values.sizes["chain"] * values.sizes["draw"])
         return arviz_stats.loo(idata, pointwise=True, reff=float(np.clip(share, 0.1, 1)))

@@ -7,12 +7,14 @@ from pymc_geode import storage
 from pymc_geode.geode.basis import Basis
 from pymc_geode.geode.fit import GeodeFit
 from pymc_geode.geode.statistics import Projection
+from pymc_geode.gp.design import Axis, Design
+from pymc_geode.gp.fit import GPFit
 from pymc_geode.multiscale.fit import MultiscaleFit
 from pymc_geode.multiscale.nodes import Node, Subspace
 from pymc_geode.multiscale.tree import Tree
 
-FITS = {fit.kind: fit for fit in (GeodeFit, MultiscaleFit)}
-RECORDS = (Basis, Projection, Tree, Node, Subspace)
+FITS = {fit.kind: fit for fit in (GeodeFit, MultiscaleFit, GPFit)}
+RECORDS = (Basis, Projection, Tree, Node, Subspace, Design, Axis)
 
 
 def load(path: str | PathLike[str]) -> Any:

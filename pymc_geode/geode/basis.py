@@ -163,21 +163,23 @@ class CrossFit:
         half = (self.table.shape[1] - gaps.mean()) / 2
         return MAX_AUTOMATIC_DIM if (gaps**2).sum() * half < 1e8 else int(min(half, 256))
 
+    def held_out_squares(self, n_axes: int) -> tuple[np.ndarray, float]:
+        """Summed over held-out rows: each axis's squared score, and the squared length."""
+        route = self.shared
+        route.solve(n_axes)
+        rows = {split: route.held_out(split) for split in self.scored}
+        lengths, scores = map(np.concatenate, zip(*route.scores(rows).values()))
+        return np.square(scores).sum(axis=0), lengths.sum()
+
     def supported_dimension(self, most: int) -> int:
         """How many axes improve the held-out density, looking further while they all do."""
-        route, usable = self.shared, self.folds >= 0
         if not self.folds.max():  # In sample, every axis would seem to help.
             honest = CrossFit(self.table, assign_folds(self.table, None), None)
             return honest.supported_dimension(most)
-        most = max(1, min(most, self.max_axes, self.n_varying - 1))
+        most, n = max(1, min(most, self.max_axes, self.n_varying - 1)), (self.folds >= 0).sum()
         n_axes = min(24, most)
         while True:
-            route.solve(n_axes)
-            rows = {split: np.intersect1d(route.held_out(split), np.flatnonzero(usable))
-                    for split in self.scored}  # fmt: skip
-            lengths, scores = map(np.concatenate, zip(*route.scores(rows).values()))
-            n, squares = usable.sum(), np.square(scores).sum(axis=0)
-            best, _ = best_dimension(squares, lengths.sum(), n, n * self.n_varying, np.log(n))
+            best, _ = best_dimension(*self.held_out_squares(n_axes), n, n * self.n_varying, np.log(n))
             if best < 0.75 * n_axes or n_axes == most:
                 return best
             n_axes = min(5 * n_axes, most)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from scipy.spatial.distance import cdist
 
 from pymc_geode.gp.locations import rising
 from pymc_geode.gp.solver import Covariance
@@ -28,6 +29,19 @@ class Matern(NamedTuple):
     variance: Any = 0.0
     rate: Any = 1.0
     white: Any = 0.0
+
+
+class KernelTable(NamedTuple):
+    """Every regime's kernels and noise in one tensor, in place of ``cov_local`` and its fellows."""
+
+    local: Any  # A stationary kernel's class.
+    shared: Any  # The same, or None.
+    table: Any  # (regimes, 6): for each of the two, a variance, an inverse length and white noise.
+
+    def kernels(self, which: int, dims: int) -> list[Any]:
+        """Each regime's kernel, without its variance or white noise."""
+        kind, rates = self[which], self.table[:, 3 * which + 1]
+        return [kind and kind(dims, ls_inv=rates[g]) for g in range(self.table.type.shape[0])]
 
 
 def as_matern(kernel: Any) -> Matern | None:
@@ -66,44 +80,63 @@ def by_regime(value: Any, regimes: int, name: str) -> list[Any]:
     return values
 
 
+def _matrices(x: np.ndarray, kernels: Sequence[Any]) -> Any:
+    """(regimes, N, N), or empty if there are no kernels."""
+    if all(kernel is None for kernel in kernels):
+        return pt.constant(np.empty((0, 0, 0)))
+    if len(x) > MAX_DENSE_INPUTS:
+        raise MemoryError(
+            f"The dense solver would need {8 * len(x) ** 2 / 1e9:,.1f} GB per kernel matrix for "
+            f"{len(x):,} inputs, and its limit is {MAX_DENSE_INPUTS:,}. Matérn kernels on one "
+            "input dimension use the state-space solver, which is linear in the inputs."
+        )
+    return pt.stack([pt.zeros((len(x), len(x))) if k is None else kernel_matrix(k, x) for k in kernels])
+
+
+def kernel_matrix(kernel: Any, x: np.ndarray) -> Any:
+    """``kernel(x)``. Under one length scale, distances are found once rather than per gradient."""
+    if type(kernel) in (pm.gp.cov.Add, pm.gp.cov.Prod):
+        parts = [kernel_matrix(f, x) if isinstance(f, pm.gp.cov.BaseCovariance) else f for f in kernel_factors(kernel)]
+        return (pt.add if type(kernel) is pm.gp.cov.Add else pt.mul)(*parts)
+    if type(kernel) in (*MATERNS, pm.gp.cov.ExpQuad) and kernel.ls.ndim == 0:
+        at = x[:, kernel.active_dims]
+        return kernel.full_from_distance(cdist(at, at) / kernel.ls)
+    return kernel(x)
+
+
 def covariance_graph(
-    x: np.ndarray,
-    local: Sequence[Any],
-    shared: Sequence[Any],
-    sigma: Sequence[Any],
-    weights: Any,
-    solver: str | None = None,
+    x: np.ndarray, cov_local: Any, cov_shared: Any, sigma: Any, weights: Any, solver: str | None = None
 ) -> Covariance:
     """State space where every regime's kernels allow it, and dense blocks otherwise."""
     if solver not in (None, "dense", "state_space"):
         raise ValueError(f"solver must be None, 'dense' or 'state_space', got {solver!r}.")
-    forms = [[as_matern(kernel) for kernel in pair] for pair in zip(local, shared)]
-    possible = x.shape[1] == 1 and all(form is not None for pair in forms for form in pair)
-    if solver == "state_space" and not possible:
+    if isinstance(cov_local, KernelTable):
+        local, shared = (cov_local.kernels(which, x.shape[1]) for which in (0, 1))
+    else:
+        if np.ndim(sigma) and not isinstance(sigma, list | tuple):
+            sigma = [sigma[g] for g in range(pt.get_vector_length(sigma))]
+        given = {"cov_local": cov_local, "cov_shared": cov_shared, "sigma": sigma}
+        regimes = max(len(value) if isinstance(value, list | tuple) else 1 for value in given.values())
+        local, shared, sigma = (by_regime(value, regimes, name) for name, value in given.items())
+    forms: list[Any] = [as_matern(kernel) for pair in zip(local, shared) for kernel in pair]
+    dense = solver == "dense" or x.shape[1] > 1 or any(form is None for form in forms)
+    if dense and solver == "state_space":
         raise ValueError(
             "The state-space solver needs one input dimension, and kernels that are each a scaled "
             "Matern12, Matern32 or Matern52 plus white noise."
         )
-    matrices = [pt.constant(np.empty((0, 0, 0)))] * 2
-    if solver == "dense" or not possible:
-        if len(x) > MAX_DENSE_INPUTS:
-            raise MemoryError(
-                f"The dense solver would need {8 * len(x) ** 2 / 1e9:,.1f} GB per kernel matrix for "
-                f"{len(x):,} inputs, and its limit is {MAX_DENSE_INPUTS:,}. Matérn kernels on one "
-                "input dimension use the state-space solver, which is linear in the inputs."
-            )
-        forms = [[Matern(variance=1.0), Matern(variance=float(k is not None))] for k in shared]
-        for i, group in enumerate((local, shared)):
-            if any(kernel is not None for kernel in group):
-                zeros = pt.zeros((len(x), len(x)))
-                matrices[i] = pt.stack([zeros if k is None else k(x) for k in group])
-    numbers = []
-    for (own, common), noise in zip(forms, sigma):
-        assert own is not None and common is not None
-        numbers += [own.variance, own.rate, own.white + noise**2, *common[1:]]
-    orders = np.array([[form.order for form in pair if form] for pair in forms])
-    kernels = pt.stack([pt.as_tensor(n, dtype="float64") for n in numbers]).reshape((-1, 6))
-    return Covariance(x, rising(x), orders, kernels, weights, *matrices)
+    if dense:
+        forms = [Matern(variance=float(k is not None)) for pair in zip(local, shared) for k in pair]
+    if isinstance(cov_local, KernelTable):
+        rates = [MATERNS.get(kind, (0, 1.0))[1] for kind in cov_local[:2]]
+        table = cov_local.table * np.array([1, rates[0], 1, 1, rates[1], 1])
+    else:
+        forms[::2] = [form._replace(white=form.white + sd**2) for form, sd in zip(forms[::2], sigma)]
+        numbers = [pt.as_tensor(number, dtype="float64") for form in forms for number in form[1:]]
+        table = pt.stack(numbers).reshape((len(local), 6))
+    orders = np.reshape([form.order for form in forms], (-1, 2))
+    matrices = [_matrices(x, kernels if dense else []) for kernels in (local, shared)]
+    return Covariance(x, rising(x), orders, table, weights, *matrices)
 
 
 def is_independent(cov_level: Any) -> bool:

@@ -274,15 +274,10 @@ class MultiOutputGP(pm.Continuous):
         n, d = len(x), len(unit)
         if shape is not None and (len(shape) < 2 or shape[-2] != n):
             raise ValueError(f"x has {n} inputs, but the data has shape {tuple(map(int, shape))}.")
-        if np.ndim(sigma) and not isinstance(sigma, list | tuple):
-            sigma = [sigma[g] for g in range(pt.get_vector_length(sigma))]
-        lists = [len(v) for v in (cov_local, cov_shared, sigma) if isinstance(v, list | tuple)]
-        given = {"cov_local": cov_local, "cov_shared": cov_shared, "sigma": sigma}
-        local, shared, noise = (by_regime(v, max(lists, default=1), k) for k, v in given.items())
         weights = pt.square(amplitudes) * np.tile(lengths, (3, 1))
-        covariance = covariance_graph(x, local, shared, noise, weights, solver)
+        covariance = covariance_graph(x, cov_local, cov_shared, sigma, weights, solver)
 
-        labels, centres = _as_partition(z, regimes, n, len(local)), None
+        labels, centres = _as_partition(z, regimes, n, len(covariance.orders)), None
         if (fixed := constant_value(labels)) is not None:
             centres = piece_centres(x, covariance.order, fixed)
         elif not is_independent(cov_level):

@@ -11,6 +11,8 @@ from pymc_geode.gp.locations import Sites, as_numbers
 from pymc_geode.graphs import DrawnRV
 from pymc_geode.inputs import whole_number
 
+EXPECTED_CHANGES = 5.0
+
 
 class LabelsFromMarks(kernels.KernelOp):
     library, kernel, shapes = kernels.gp, "labels_from_marks", ([(1, 0)],)
@@ -61,7 +63,7 @@ class Partition(pm.Discrete):
     rv_type, rv_op = PartitionRV, PartitionRV.rv_op
 
     @classmethod
-    def dist(cls, x: Any, expected_changes: float = 2.0, regimes: int = 1, **kwargs: Any) -> Any:
+    def dist(cls, x: Any, expected_changes: float = EXPECTED_CHANGES, regimes: int = 1, **kwargs: Any) -> Any:
         """The unnamed distribution."""
         sites, regimes = Sites.of(as_numbers(x)), whole_number(regimes, "regimes")
         if not expected_changes > 0:
