@@ -16,5 +16,50 @@ from pymc_geode.multiscale.fit import MultiscaleFit, fit_multiscale
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.step import MultiscaleGibbs
 from pymc_geode.multiscale.tree import Tree, fit_tree
+from pymc_geode.plots import (
+    plot_dimension,
+    plot_embedding,
+    plot_gp,
+    plot_imputation,
+    plot_map,
+    plot_partitions,
+    plot_tree,
+    plot_unusual_rows,
+)
 from pymc_geode.sampling import VERSION as __version__
 from pymc_geode.sampling import sample
+
+__all__ = [
+    "Basis",
+    "GPFit",
+    "Geode",
+    "GeodeFit",
+    "GeodeGibbs",
+    "LatentGibbs",
+    "MultiOutputGP",
+    "MultiscaleFit",
+    "MultiscaleGeode",
+    "MultiscaleGibbs",
+    "Partition",
+    "PartitionGibbs",
+    "Tree",
+    "__version__",
+    "cov",
+    "fit_basis",
+    "fit_geode",
+    "fit_gp",
+    "fit_multiscale",
+    "fit_tree",
+    "geode_prior",
+    "load",
+    "multiscale_prior",
+    "plot_dimension",
+    "plot_embedding",
+    "plot_gp",
+    "plot_imputation",
+    "plot_map",
+    "plot_partitions",
+    "plot_tree",
+    "plot_unusual_rows",
+    "sample",
+]

@@ -18,7 +18,11 @@ SCALARS: dict[str, tuple[Any, Any, Any]] = {
     "date": (datetime.date, lambda v: v.isoformat(), datetime.date.fromisoformat),
     "time": (datetime.time, lambda v: v.isoformat(), datetime.time.fromisoformat),
     "duration": (datetime.timedelta, lambda v: pd.Timedelta(v).isoformat(), pd.Timedelta),
-    "period": (pd.Period, lambda v: [v.ordinal, v.freqstr], lambda v: pd.Period(ordinal=v[0], freq=v[1])),
+    "period": (
+        pd.Period,
+        lambda v: [v.ordinal, v.freqstr],
+        lambda v: pd.Period(ordinal=v[0], freq=v[1]),
+    ),
     "bytes": (bytes, bytes.hex, bytes.fromhex),
 }
 
@@ -50,7 +54,10 @@ class Encoder:
             levels = [index.get_level_values(i) for i in range(index.nlevels)]
             return ["levels", self.encode(levels, field)]
         if isinstance(index, pd.CategoricalIndex):
-            return ["categories", self.encode([index.codes, index.categories, index.ordered], field)]
+            return [
+                "categories",
+                self.encode([index.codes, index.categories, index.ordered], field),
+            ]
         if isinstance(index, pd.DatetimeIndex) and index.tz is not None:
             return ["zoned", self.encode([index.tz_convert(None).to_numpy(), str(index.tz)], field)]
         plain = isinstance(index.dtype, np.dtype) and index.dtype != object
@@ -128,7 +135,9 @@ class Decoder:
                 return {key: self.decode(item) for key, item in content.items()}
             case "gaps":
                 indices, indptr, shape = self.decode(content)
-                gaps = sparse.csr_array((np.ones(len(indices), bool), indices, indptr), tuple(shape))
+                gaps = sparse.csr_array(
+                    (np.ones(len(indices), bool), indices, indptr), tuple(shape)
+                )
                 gaps.check_format()
                 return gaps
             case "index":

@@ -27,7 +27,10 @@ def _quantile(weight: np.ndarray, mean: np.ndarray, sd: np.ndarray, level: float
         z = (x[at] - mean[:, at]) / s
         excess = (w * ndtr(z)).sum(axis=0) - level
         slope = (w * np.exp(-0.5 * z**2) / s).sum(axis=0) / np.sqrt(2 * np.pi)
-        low[at], high[at] = np.where(excess < 0, x[at], low[at]), np.where(excess > 0, x[at], high[at])
+        low[at], high[at] = (
+            np.where(excess < 0, x[at], low[at]),
+            np.where(excess > 0, x[at], high[at]),
+        )
         unsettled = np.abs(excess) > 1e-9
         at, excess, slope = at[unsettled], excess[unsettled], slope[unsettled]
         if not len(at):

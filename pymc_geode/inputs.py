@@ -129,7 +129,9 @@ class Table:
         if scan.spread.max() < 1 / MAX_MAGNITUDE:
             raise ValueError("Nothing varies: every column is constant.")
         if (usable := (np.diff(scan.gaps.indptr) < self.shape[1]).sum()) < min_rows:
-            raise ValueError(f"Too few rows: fitting needs at least {min_rows}, {usable} hold data.")
+            raise ValueError(
+                f"Too few rows: fitting needs at least {min_rows}, {usable} hold data."
+            )
         return table
 
     def matched_to(self, training: "Table") -> "Table":

@@ -89,7 +89,9 @@ def _as_datatree(model: pm.Model, groups: dict[str, dict[str, Any]], **attrs: An
     for rv in model.observed_RVs:
         value = model.rvs_to_values[rv]
         table = carried(value)
-        groups["observed_data"][rv.name] = data_variable(table) if table else extract_obs_data(value)
+        groups["observed_data"][rv.name] = (
+            data_variable(table) if table else extract_obs_data(value)
+        )
     datasets = {}
     for group, arrays in groups.items():
         leading = [] if group.endswith("_data") else ["chain", "draw"]

@@ -57,7 +57,9 @@ def conditional(y, mean, cov):
     """The mean and covariance of the entries that are NaN."""
     gap = np.isnan(y)
     gain = np.linalg.solve(cov[np.ix_(~gap, ~gap)], cov[np.ix_(~gap, gap)]).T
-    return mean[gap] + gain @ (y - mean)[~gap], cov[np.ix_(gap, gap)] - gain @ cov[np.ix_(~gap, gap)]
+    return mean[gap] + gain @ (y - mean)[~gap], cov[np.ix_(gap, gap)] - gain @ cov[
+        np.ix_(~gap, gap)
+    ]
 
 
 def kernel(name, amplitude, length, a, b=None):

@@ -179,7 +179,9 @@ class CrossFit:
         most, n = max(1, min(most, self.max_axes, self.n_varying - 1)), (self.folds >= 0).sum()
         n_axes = min(24, most)
         while True:
-            best, _ = best_dimension(*self.held_out_squares(n_axes), n, n * self.n_varying, np.log(n))
+            best, _ = best_dimension(
+                *self.held_out_squares(n_axes), n, n * self.n_varying, np.log(n)
+            )
             if best < 0.75 * n_axes or n_axes == most:
                 return best
             n_axes = min(5 * n_axes, most)
@@ -196,7 +198,9 @@ class CrossFit:
         yield shared
         for fold in self.scored if completion and separate else []:
             assert completion is not None
-            route = route_for(self.table, completion.without(self.folds == fold), self.folds, [fold])
+            route = route_for(
+                self.table, completion.without(self.folds == fold), self.folds, [fold]
+            )
             if long_axis(self.table.values):  # That model has nothing to say of the held-out rows.
                 held_out = (self.folds == fold)[route.fills.indices]
                 route.fills.data[held_out] = shared.fills.data[held_out]
@@ -226,7 +230,9 @@ class CrossFit:
             pattern = np.ones(filled.nnz, bool), filled.indices, filled.indptr
             subspace = mean + scan.mean[used], np.ascontiguousarray(axes)
             gaps_here = sparse.csr_array(pattern, shape=filled.shape)
-            parts.append(Projection(split, rows[split], entries, length, scores, gaps_here, *subspace))
+            parts.append(
+                Projection(split, rows[split], entries, length, scores, gaps_here, *subspace)
+            )
         return parts, subspaces.get(ALL_ROWS)
 
     def basis(self, n_axes: int, routes: Sequence[Route] | Iterator[Route]) -> Basis:

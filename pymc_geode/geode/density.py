@@ -50,7 +50,9 @@ class DensityFit(Fit):
         """A joint draw of the gaps under a single draw of the parameters."""
 
     @abstractmethod
-    def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_latent(
+        self, rng: np.random.Generator, draws: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For each of some posterior draws, a point on the basis and its noise variance."""
 
     def _chosen(self, draws: int) -> Nodes:
@@ -100,12 +102,19 @@ class DensityFit(Fit):
             for kind in (True,) if only_gaps else (False, True):
                 if (gappy == kind).any():
                     used = nodes or self._default_draws[kind]
-                    rows = part if (gappy == kind).all() else part.take(np.flatnonzero(gappy == kind))
+                    rows = (
+                        part if (gappy == kind).all() else part.take(np.flatnonzero(gappy == kind))
+                    )
                     tasks += [(chunk, used) for chunk in self._chunks(rows, len(used[0].sigma2))]
         return parallel_map(lambda task: (task[0].rows, work(*task)), tasks, "Predicting")
 
     def _per_row(
-        self, work: Callable[[Projection, Nodes], Any], Y_new: Any, rows: Any, draws: int | None, *dims: str
+        self,
+        work: Callable[[Projection, Nodes], Any],
+        Y_new: Any,
+        rows: Any,
+        draws: int | None,
+        *dims: str,
     ) -> xr.DataArray:
         given, _, chosen, parts = self._rows(Y_new, rows)
         nodes = None if draws is None else self._chosen(draws)
@@ -115,7 +124,9 @@ class DensityFit(Fit):
         result = xr.DataArray(values, dims=(given.dims[0], *dims))
         return labelled(result, {given.dims[0]: given.rows[chosen]})
 
-    def logpdf(self, Y_new: Any = None, *, rows: Any = None, draws: int | None = None) -> xr.DataArray:
+    def logpdf(
+        self, Y_new: Any = None, *, rows: Any = None, draws: int | None = None
+    ) -> xr.DataArray:
         """The posterior predictive log density of each row, with its gaps integrated out.
 
         Parameters
@@ -184,7 +195,13 @@ class DensityFit(Fit):
         return filler.summaries(fills, tail)
 
     def sample_imputations(
-        self, n: int, Y_new: Any = None, *, rows: Any = None, columns: Any = None, random_seed: Any = None
+        self,
+        n: int,
+        Y_new: Any = None,
+        *,
+        rows: Any = None,
+        columns: Any = None,
+        random_seed: Any = None,
     ) -> xr.DataArray:
         """n completed tables for multiple imputation, each a joint posterior draw of the gaps.
 

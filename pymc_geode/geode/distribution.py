@@ -179,7 +179,9 @@ class Geode(pm.Continuous):
 
     rv_type, rv_op = GeodeRV, GeodeRV.rv_op
 
-    def __new__(cls, name: str, basis: Basis, *args: Any, observed: Any = None, **kwargs: Any) -> Any:
+    def __new__(
+        cls, name: str, basis: Basis, *args: Any, observed: Any = None, **kwargs: Any
+    ) -> Any:
         _check_basis(basis)
         observed = as_observed(observed, basis)
         return super().__new__(cls, name, basis, *args, observed=observed, **kwargs)
@@ -207,7 +209,9 @@ class Geode(pm.Continuous):
         """One log density per row."""
         logp = row_logp(statistics_of(carried(axes), value, mean), alpha2, sigma2)
         conditions = alpha2 >= 0, sigma2 > 0
-        return check_parameters(shaped_like(logp, value), *conditions, msg="alpha2 >= 0, sigma2 > 0")
+        return check_parameters(
+            shaped_like(logp, value), *conditions, msg="alpha2 >= 0, sigma2 > 0"
+        )
 
 
 def _check_basis(basis: Any) -> None:

@@ -63,7 +63,9 @@ class GeodeFit(DensityFit):
     def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:
         return draw_gaps(rng, self._used(rows), nodes[0])
 
-    def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_latent(
+        self, rng: np.random.Generator, draws: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         node = self._nodes[0].take(draws)
         return node.draw_latent(rng), node.sigma2
 

@@ -44,14 +44,19 @@ class Variances:
         return Variances(self.alpha2[:, :n_axes], self.sigma2, self.weight)
 
 
-def gap_moments(
-    rows: Projection, variances: Variances
-) -> tuple[np.ndarray, np.ndarray]:
+def gap_moments(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.ndarray]:
     """The predictive mean and variance of each gap, in row order."""
     gaps = rows.gaps
     mean, variance = np.empty(gaps.nnz), np.empty(gaps.nnz)
     kernels.density.gap_moments(
-        *rows.statistics(), variances.u, variances.sigma2, gaps.indptr, gaps.indices, rows.axes, mean, variance
+        *rows.statistics(),
+        variances.u,
+        variances.sigma2,
+        gaps.indptr,
+        gaps.indices,
+        rows.axes,
+        mean,
+        variance,
     )
     return mean + rows.mean[gaps.indices], variance
 

@@ -84,7 +84,9 @@ class ShrinkageRV(DrawnRV):
 
     @classmethod
     def draw(cls, rng: Any, batch: Any, *params: Any) -> tuple[Any, Any]:
-        rng, excess = pt.random.exponential(1 / params[0], size=batch, rng=rng, return_next_rng=True)
+        rng, excess = pt.random.exponential(
+            1 / params[0], size=batch, rng=rng, return_next_rng=True
+        )
         return rng, 1 + excess
 
 
@@ -110,7 +112,9 @@ class DepthRV(DrawnRV):
         x, shape = params[0], batch or tuple(params[0].shape)
         terms = _series(x)
         rng, pick = pt.random.uniform(size=shape, rng=rng, return_next_rng=True)
-        rng, steps = pt.random.exponential(size=(*shape, len(SERIES)), rng=rng, return_next_rng=True)
+        rng, steps = pt.random.exponential(
+            size=(*shape, len(SERIES)), rng=rng, return_next_rng=True
+        )
         reached = pt.cumsum(terms, axis=-1) - terms <= (pick * terms.sum(axis=-1))[..., None]
         return rng, (reached * steps / (1 + SERIES * x[..., None])).sum(axis=-1)
 

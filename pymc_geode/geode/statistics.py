@@ -144,7 +144,9 @@ class Projection:
         start = starts(np.minimum(np.diff(self.gaps.indptr), d))
         require_memory(8 * start[-1] * d, "Integrating out the gaps", "Lower `max_dim`.")
         hidden = np.empty((start[-1], d))
-        kernels.density.hidden_factors(self.gaps.indptr, self.gaps.indices, self.axes, start, hidden)
+        kernels.density.hidden_factors(
+            self.gaps.indptr, self.gaps.indices, self.axes, start, hidden
+        )
         residual = np.maximum(self.length - squared_lengths(self.scores), 0)
         scores = np.ascontiguousarray(self.scores)
         return Statistics(self.entries, residual + ROUNDING * self.length, scores, start, hidden)

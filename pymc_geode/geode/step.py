@@ -43,7 +43,12 @@ class GeodeBlock(ChainBlock):
         self.d = d = np.size(depth[1])
         self.prior = np.hstack([*noise[:2], shrinkage[0], dimension[0]])
         self.first = np.hstack(
-            [np.log(noise[2]), dimension[1], np.full(d, np.log(prior.TAU_START - 1)), np.log(depth[1])]
+            [
+                np.log(noise[2]),
+                dimension[1],
+                np.full(d, np.log(prior.TAU_START - 1)),
+                np.log(depth[1]),
+            ]
         )
         self.state = self.first.copy()
         self.parts = [0, 1, slice(2, 2 + d), slice(2 + d, None)]
@@ -88,7 +93,9 @@ class GeodeBlock(ChainBlock):
     def start(self, rng: np.random.Generator) -> np.ndarray:
         state = self.first.copy()
         state[0] += rng.uniform(-0.5, 0.5)
-        state[1] = np.clip(np.round(state[1] * rng.uniform(0.9, 1.1) + rng.uniform(-1, 1)), 0, self.d)
+        state[1] = np.clip(
+            np.round(state[1] * rng.uniform(0.9, 1.1) + rng.uniform(-1, 1)), 0, self.d
+        )
         return state
 
     def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:

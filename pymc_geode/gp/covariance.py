@@ -90,13 +90,18 @@ def _matrices(x: np.ndarray, kernels: Sequence[Any]) -> Any:
             f"{len(x):,} inputs, and its limit is {MAX_DENSE_INPUTS:,}. Matérn kernels on one "
             "input dimension use the state-space solver, which is linear in the inputs."
         )
-    return pt.stack([pt.zeros((len(x), len(x))) if k is None else kernel_matrix(k, x) for k in kernels])
+    return pt.stack(
+        [pt.zeros((len(x), len(x))) if k is None else kernel_matrix(k, x) for k in kernels]
+    )
 
 
 def kernel_matrix(kernel: Any, x: np.ndarray) -> Any:
     """``kernel(x)``. Under one length scale, distances are found once rather than per gradient."""
     if type(kernel) in (pm.gp.cov.Add, pm.gp.cov.Prod):
-        parts = [kernel_matrix(f, x) if isinstance(f, pm.gp.cov.BaseCovariance) else f for f in kernel_factors(kernel)]
+        parts = [
+            kernel_matrix(f, x) if isinstance(f, pm.gp.cov.BaseCovariance) else f
+            for f in kernel_factors(kernel)
+        ]
         return (pt.add if type(kernel) is pm.gp.cov.Add else pt.mul)(*parts)
     if type(kernel) in (*MATERNS, pm.gp.cov.ExpQuad) and kernel.ls.ndim == 0:
         at = x[:, kernel.active_dims]
@@ -105,7 +110,12 @@ def kernel_matrix(kernel: Any, x: np.ndarray) -> Any:
 
 
 def covariance_graph(
-    x: np.ndarray, cov_local: Any, cov_shared: Any, sigma: Any, weights: Any, solver: str | None = None
+    x: np.ndarray,
+    cov_local: Any,
+    cov_shared: Any,
+    sigma: Any,
+    weights: Any,
+    solver: str | None = None,
 ) -> Covariance:
     """State space where every regime's kernels allow it, and dense blocks otherwise."""
     if solver not in (None, "dense", "state_space"):
@@ -116,7 +126,9 @@ def covariance_graph(
         if np.ndim(sigma) and not isinstance(sigma, list | tuple):
             sigma = [sigma[g] for g in range(pt.get_vector_length(sigma))]
         given = {"cov_local": cov_local, "cov_shared": cov_shared, "sigma": sigma}
-        regimes = max(len(value) if isinstance(value, list | tuple) else 1 for value in given.values())
+        regimes = max(
+            len(value) if isinstance(value, list | tuple) else 1 for value in given.values()
+        )
         local, shared, sigma = (by_regime(value, regimes, name) for name, value in given.items())
     forms: list[Any] = [as_matern(kernel) for pair in zip(local, shared) for kernel in pair]
     dense = solver == "dense" or x.shape[1] > 1 or any(form is None for form in forms)
@@ -131,7 +143,9 @@ def covariance_graph(
         rates = [MATERNS.get(kind, (0, 1.0))[1] for kind in cov_local[:2]]
         table = cov_local.table * np.array([1, rates[0], 1, 1, rates[1], 1])
     else:
-        forms[::2] = [form._replace(white=form.white + sd**2) for form, sd in zip(forms[::2], sigma)]
+        forms[::2] = [
+            form._replace(white=form.white + sd**2) for form, sd in zip(forms[::2], sigma)
+        ]
         numbers = [pt.as_tensor(number, dtype="float64") for form in forms for number in form[1:]]
         table = pt.stack(numbers).reshape((len(local), 6))
     orders = np.reshape([form.order for form in forms], (-1, 2))
@@ -159,7 +173,11 @@ def kernel_matrices(c: Covariance, regime: Any) -> tuple[Any, Any]:
     for block, matrices in enumerate((c.local, c.shared)):
         variance, rate = c.kernels[regime, 3 * block, None], c.kernels[regime, 3 * block + 1, None]
         if c.local.type.shape[0] != 0:
-            found.append(variance * matrices[regime, rows] if matrices.type.shape[0] != 0 else pt.zeros_like(found[0]))
+            found.append(
+                variance * matrices[regime, rows]
+                if matrices.type.shape[0] != 0
+                else pt.zeros_like(found[0])
+            )
             continue
         r, order = rate * pt.abs(c.x - c.x.T), c.orders[regime, block, None]
         found.append(variance * (1 + (order > 1) * r + (order > 2) * r**2 / 3) * pt.exp(-r))

@@ -86,7 +86,10 @@ def _axis(x: Any, period: Any, regressors: Any) -> Axis:
     names, own = None, np.empty((len(values), 0))
     if regressors is not None:
         table = as_table(regressors, vector=0)
-        names, own = table.columns if table.labelled else None, _regressor_values(table, len(values))
+        names, own = (
+            table.columns if table.labelled else None,
+            _regressor_values(table, len(values)),
+        )
     scale = np.where(np.ptp(own, axis=0) > 0, own.std(axis=0), 1)
     frequencies = _frequencies(period, values, dated)
     return Axis(values.min(axis=0), unit, dated, frequencies, names, own.mean(axis=0), scale)
@@ -112,7 +115,9 @@ def _differences(x: np.ndarray, values: np.ndarray) -> np.ndarray:
     return (values - values[KDTree(x).query(x, 2)[1][:, 1]]) / np.sqrt(2)
 
 
-def _coefficient_sd(regressors: np.ndarray, values: np.ndarray, loadings: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _coefficient_sd(
+    regressors: np.ndarray, values: np.ndarray, loadings: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The size of the least-squares coefficients beyond their own error, and the residuals."""
     inverse = np.linalg.inv(regressors.T @ regressors + 0.1 * np.eye(regressors.shape[1]))
     coefficients = inverse @ regressors.T @ values
@@ -125,7 +130,9 @@ def _coefficient_sd(regressors: np.ndarray, values: np.ndarray, loadings: np.nda
 
     error = inverse.diagonal()[:, None] * by_direction(residual).mean(axis=0) + 1e-12
     few = np.append(np.ones(loadings.shape[1]), len(loadings) - loadings.shape[1]).clip(1)
-    return np.sqrt(np.maximum(by_direction(coefficients) - error, 0) + error / np.sqrt(few)), residual
+    return np.sqrt(
+        np.maximum(by_direction(coefficients) - error, 0) + error / np.sqrt(few)
+    ), residual
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,14 +187,22 @@ def choose_design(
     inputs = axis.inputs(x)
     if len(inputs) != table.shape[0]:
         raise ValueError(f"x has {len(inputs)} inputs, but Y has {table.shape[0]} rows.")
-    if not isinstance(Y, pd.DataFrame | pd.Series) and table.rows.equals(pd.RangeIndex(len(inputs))):
+    if not isinstance(Y, pd.DataFrame | pd.Series) and table.rows.equals(
+        pd.RangeIndex(len(inputs))
+    ):
         table = replace(table, rows=input_labels(x, inputs))
     offset, deviation = table.scan.mean, np.nanstd(table.values, axis=0)
-    scale = np.where(table.scan.spread > 0, deviation, 1e-9 * np.where(offset != 0, np.abs(offset), 1))
+    scale = np.where(
+        table.scan.spread > 0, deviation, 1e-9 * np.where(offset != 0, np.abs(offset), 1)
+    )
     values = (table.values - offset) / scale
     filled = interpolated(inputs, values)
     chosen = choose_loadings(inputs, values, filled, loadings)
-    found, scale, filled = chosen.axes, scale * chosen.relative_scale, filled / chosen.relative_scale
+    found, scale, filled = (
+        chosen.axes,
+        scale * chosen.relative_scale,
+        filled / chosen.relative_scale,
+    )
     offset, filled = offset + scale * chosen.centre, filled - chosen.centre
     design = axis.regressors(inputs, regressors)
     coefficient_sd, residual = _coefficient_sd(design, filled, found)
@@ -195,9 +210,24 @@ def choose_design(
     differences, others = _differences(inputs, residual), max(len(found) - found.shape[1], 1)
     along = np.stack([np.square(part @ found).mean(axis=0) for part in (residual, differences)])
     whole = np.array([np.square(part).sum(axis=1).mean() for part in (residual, differences)])
-    rest = (whole - along.sum(axis=1)) / others if len(found) > found.shape[1] else whole / len(found)
+    rest = (
+        (whole - along.sum(axis=1)) / others if len(found) > found.shape[1] else whole / len(found)
+    )
     sizes = np.sqrt(along + 1e-8), np.sqrt(rest.clip(0) + 1e-8)
-    return Design(table, axis, inputs, labels, kernels, offset, scale, found, chosen.optimism, *sizes, design, coefficient_sd)
+    return Design(
+        table,
+        axis,
+        inputs,
+        labels,
+        kernels,
+        offset,
+        scale,
+        found,
+        chosen.optimism,
+        *sizes,
+        design,
+        coefficient_sd,
+    )
 
 
 def input_labels(x: Any, inputs: np.ndarray) -> pd.Index:

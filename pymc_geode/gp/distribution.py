@@ -75,7 +75,9 @@ class MarginalLikelihood(kernels.KernelOp):
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
         slopes = dict(zip(self.by_input, map(disconnected_grad, outputs[1:])))
         slopes[9] = -slopes[9]
-        return [cotangents[0] * slopes[i] if i in slopes else DisconnectedType()() for i in range(11)]
+        return [
+            cotangents[0] * slopes[i] if i in slopes else DisconnectedType()() for i in range(11)
+        ]
 
 
 class Simulate(kernels.KernelOp):
@@ -120,7 +122,9 @@ def _integrated(covariance: Covariance, p: Parameters, values: np.ndarray) -> An
         together * shared,
         eye * covariance.kernels[regime, SHARED_WHITE],
     ]
-    total = (d[:, None] == d) * (together * local + eye * covariance.kernels[regime, NOISE])[i][:, i]
+    total = (d[:, None] == d) * (together * local + eye * covariance.kernels[regime, NOISE])[i][
+        :, i
+    ]
     for kind, matrix in enumerate(by_kind):
         total += matrix[i][:, i] * (p.loadings[d] * covariance.weights[kind] @ p.loadings[d].T)
     residual = ((np.nan_to_num(values) - p.mean()) / p.scale)[i, d]
@@ -146,7 +150,9 @@ def _as_partition(z: Any, regimes: Any, n: int, n_regimes: int) -> Any:
         return z
     regimes = np.zeros(n, int) if regimes is None else np.asarray(regimes)
     if regimes.shape != (n,) or not np.isin(regimes, np.arange(n_regimes)).all():
-        raise ValueError(f"regimes needs a number from 0 to {n_regimes - 1} for each of {n} inputs.")
+        raise ValueError(
+            f"regimes needs a number from 0 to {n_regimes - 1} for each of {n} inputs."
+        )
     codes = label_codes(z, pd.RangeIndex(n), "The partition")
     labels = codes * n_regimes + regimes.astype(int)
     if len(np.unique(labels)) > codes.max() + 1:
@@ -158,14 +164,20 @@ def _as_loadings(loadings: Any, n_outputs: int | None) -> tuple[np.ndarray, np.n
     """Orthonormal columns, and their squared lengths."""
     if loadings is None:
         if n_outputs is None:
-            raise ValueError("Give the number of outputs through observed, shape, dims or loadings.")
+            raise ValueError(
+                "Give the number of outputs through observed, shape, dims or loadings."
+            )
         loadings = np.ones(n_outputs)
     loadings = np.asarray(loadings.axes if isinstance(loadings, Basis) else loadings, float)
     loadings = loadings.reshape(len(loadings), -1)
     lengths = np.square(loadings).sum(axis=0)
     unit = loadings / np.sqrt(np.where(lengths > 0, lengths, np.nan))
-    if n_outputs not in (None, len(unit)) or not np.allclose(unit.T @ unit, np.eye(len(lengths)), atol=1e-6):
-        raise ValueError(f"loadings needs a row per output and orthogonal columns, got {unit.shape}.")
+    if n_outputs not in (None, len(unit)) or not np.allclose(
+        unit.T @ unit, np.eye(len(lengths)), atol=1e-6
+    ):
+        raise ValueError(
+            f"loadings needs a row per output and orthogonal columns, got {unit.shape}."
+        )
     q, r = np.linalg.qr(unit)
     return q * np.sign(r.diagonal()), lengths
 
@@ -228,16 +240,24 @@ class MultiOutputGP(pm.Continuous):
         model, dims = pm.modelcontext(None), kwargs.get("dims") or (None, None)
         if observed is not None and not isinstance(observed, Variable):
             table = as_table(observed, ("input", "output"), vector=0).snapshot()
-            table = table if isinstance(table.values, np.ndarray) else as_table(np.asarray(table.values))
+            table = (
+                table
+                if isinstance(table.values, np.ndarray)
+                else as_table(np.asarray(table.values))
+            )
             scan, observed = table.scan, observation(table)
             kwargs["shape"] = table.shape
-            if scan.gaps.nnz and (gaps == "sample" or (not gaps and scan.count.sum() > INTEGRATED_BY_DEFAULT)):
+            if scan.gaps.nnz and (
+                gaps == "sample" or (not gaps and scan.count.sum() > INTEGRATED_BY_DEFAULT)
+            ):
                 start = scan.mean[scan.gaps.indices]
                 kwargs["unobserved"] = register(Unobserved, f"{name}_unobserved", start)
         elif observed is not None:
             kwargs["shape"] = tuple(observed.shape.eval(mode="FAST_COMPILE"))
         elif "shape" not in kwargs and dims[-1] is not None:
-            kwargs["shape"] = tuple(int(model.dim_lengths[d].eval(mode="FAST_COMPILE")) for d in dims)
+            kwargs["shape"] = tuple(
+                int(model.dim_lengths[d].eval(mode="FAST_COMPILE")) for d in dims
+            )
         if regressors is not None:
             design = np.asarray(as_table(regressors, ("input", "regressor"), 0).values, float)
             unit, _ = _as_loadings(kwargs.get("loadings"), kwargs.get("shape", [None])[-1])
@@ -245,7 +265,10 @@ class MultiOutputGP(pm.Continuous):
             named = (model.name_for("regressor"), dims[-1]) if dims[-1] else None
             if named and named[0] not in model.dim_lengths:
                 model.add_coord(named[0], length=design.shape[1])
-            kwargs["trend"] = design, register(Coefficients, f"{name}_coefficients", unit, variance, dims=named)
+            kwargs["trend"] = (
+                design,
+                register(Coefficients, f"{name}_coefficients", unit, variance, dims=named),
+            )
         return super().__new__(cls, name, *args, observed=observed, **kwargs)
 
     @classmethod
@@ -309,7 +332,9 @@ class MultiOutputGP(pm.Continuous):
         if value.ndim > 2:
             return pt.vectorize(lambda v: MultiOutputGP.logp(v, *params), "(n,d)->()")(value)
         (d, r), n = p.loadings.type.shape, covariance.x.type.shape[0]
-        if any(got not in (None, wanted) for got, wanted in zip(value.type.shape, (n, d), strict=True)):
+        if any(
+            got not in (None, wanted) for got, wanted in zip(value.type.shape, (n, d), strict=True)
+        ):
             raise ValueError(f"Expected data of shape {(n, d)}, got {value.type.shape}.")
         table, data = observed_table(value, vector=0), fixed_columns(p, value)
         if table is not None and table.scan.gaps.nnz:

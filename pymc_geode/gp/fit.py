@@ -50,7 +50,9 @@ class GPFit(Fit):
 
     @cached_property
     def _draws(self) -> Draws:
-        return Draws(self.design, {str(name): self._flat(name) for name in self.idata["posterior"].data_vars})
+        return Draws(
+            self.design, {str(name): self._flat(name) for name in self.idata["posterior"].data_vars}
+        )
 
     def _affordable(self, rows: int, least: int, most: int) -> int:
         return int(np.clip(PREDICTION_ENTRIES / (rows * (self.table.shape[1] + 8)), least, most))
@@ -109,18 +111,26 @@ class GPFit(Fit):
         place = Placement(design, x)
         n_bytes = 300 * len(place.all_inputs) * self.table.shape[1]
         require_memory(n_bytes, f"Predicting at {len(x):,} inputs", "Predict in batches.")
-        positions = evenly(len(self._draws), draws or self._affordable(len(place.all_inputs), 20, 200))
+        positions = evenly(
+            len(self._draws), draws or self._affordable(len(place.all_inputs), 20, 200)
+        )
 
         def work(draw: Draw) -> np.ndarray:
-            weight, mean, variance = predict_draw(place, draw.solver, draw.residual, draw.new_level, noise)
+            weight, mean, variance = predict_draw(
+                place, draw.solver, draw.residual, draw.new_level, noise
+            )
             mean, variance = (mean + terms @ draw.coefficients)[..., chosen], variance[..., chosen]
             return weight * np.stack([np.ones(mean.shape), mean, variance + mean**2])
 
         # Draws are pooled within each of the two pieces, and the intervals are that mixture's.
-        weight, first, second = sum(self._draws.map(work, positions, "Predicting", place)).reshape(3, 2, -1)
+        weight, first, second = sum(self._draws.map(work, positions, "Predicting", place)).reshape(
+            3, 2, -1
+        )
         mean, second = (moment / np.maximum(weight, 1e-300) for moment in (first, second))
         variance = np.maximum(second - mean**2, 1e-30)
-        summary = mixture_summary(weight / len(positions), mean, variance, tail).reshape(4, len(x), -1)
+        summary = mixture_summary(weight / len(positions), mean, variance, tail).reshape(
+            4, len(x), -1
+        )
         summary *= design.scale[chosen]
         summary[[0, 2, 3]] += design.offset[chosen]
         labels = replace(self.table, rows=rows, columns=self.table.columns[chosen])
@@ -131,14 +141,20 @@ class GPFit(Fit):
         draws = self._draws.values.get("y_unobserved", np.empty((len(self._draws), 0)))
         return draws.mean(axis=0) + np.sqrt(self.design.optimism) * (draws - draws.mean(axis=0))
 
-    def impute(self, *, ci_prob: float | None = None, rows: Any = None, columns: Any = None) -> xr.Dataset:
+    def impute(
+        self, *, ci_prob: float | None = None, rows: Any = None, columns: Any = None
+    ) -> xr.Dataset:
         """The training data with its gaps filled: ``mean``, ``sd``, ``lower`` and ``upper``.
 
         ``rows`` and ``columns`` choose labels. Observed entries are kept, with ``sd`` 0.
         """
         tail, draws = tail_probability(ci_prob), self._gap_draws()
-        fills = np.vstack([draws.mean(axis=0), draws.std(axis=0), np.quantile(draws, [tail, 1 - tail], axis=0)])
-        return Filler(self.table, self.table, self.table.locate(0, rows), columns).summaries(fills, tail)
+        fills = np.vstack(
+            [draws.mean(axis=0), draws.std(axis=0), np.quantile(draws, [tail, 1 - tail], axis=0)]
+        )
+        return Filler(self.table, self.table, self.table.locate(0, rows), columns).summaries(
+            fills, tail
+        )
 
     def sample_imputations(
         self, n: int, *, rows: Any = None, columns: Any = None, random_seed: Any = None
@@ -146,11 +162,15 @@ class GPFit(Fit):
         """n completed tables for multiple imputation, each a joint posterior draw of the gaps."""
         filler = Filler(self.table, self.table, self.table.locate(0, rows), columns)
         tables = filler.reserve(whole_number(n, "n"))
-        for table, fills in zip(tables, np.random.default_rng(random_seed).choice(self._gap_draws(), n)):
+        for table, fills in zip(
+            tables, np.random.default_rng(random_seed).choice(self._gap_draws(), n)
+        ):
             table[:] = filler.completed(fills)
         return filler.draws(tables)
 
-    def sample_latent(self, draws: int = 100, *, columns: Any = None, random_seed: Any = None) -> xr.Dataset:
+    def sample_latent(
+        self, draws: int = 100, *, columns: Any = None, random_seed: Any = None
+    ) -> xr.Dataset:
         """Joint posterior draws of the levels and the noiseless functions, at the fitted inputs.
 
         Returns
@@ -161,7 +181,9 @@ class GPFit(Fit):
         """
         design, chosen = self.design, self.table.locate(1, columns)
         n_bytes = 32 * whole_number(draws, "draws") * len(design.x) * len(chosen)
-        require_memory(n_bytes, f"Drawing {draws:,} sets of functions", "Lower `draws`, or choose `columns=`.")
+        require_memory(
+            n_bytes, f"Drawing {draws:,} sets of functions", "Lower `draws`, or choose `columns=`."
+        )
         rng = np.random.default_rng(random_seed)
         positions, seed = rng.integers(len(self._draws), size=draws), rng.integers(2**62)
 
@@ -169,12 +191,20 @@ class GPFit(Fit):
             own = np.random.default_rng([seed, draw.turn])
             functions, levels = draw.solver.draw_functions(own, draw.residual)
             parts = functions + design.regressors @ draw.coefficients, levels @ design.loadings.T
-            return *((design.offset + design.scale * part)[:, chosen] for part in parts), draw.solver.piece
+            return *(
+                (design.offset + design.scale * part)[:, chosen] for part in parts
+            ), draw.solver.piece
 
-        functions, levels, piece = map(np.stack, zip(*self._draws.map(work, positions, "Drawing functions")))
+        functions, levels, piece = map(
+            np.stack, zip(*self._draws.map(work, positions, "Drawing functions"))
+        )
         dims = ("draw", *self.table.dims)
-        result = xr.Dataset({"functions": (dims, functions), "levels": (dims, levels), "piece": (dims[:2], piece)})
-        return labelled(result, coordinates(replace(self.table, columns=self.table.columns[chosen])))
+        result = xr.Dataset(
+            {"functions": (dims, functions), "levels": (dims, levels), "piece": (dims[:2], piece)}
+        )
+        return labelled(
+            result, coordinates(replace(self.table, columns=self.table.columns[chosen]))
+        )
 
     def change_probability(self) -> xr.DataArray:
         """For each input, the probability that a new piece starts there.
@@ -203,7 +233,10 @@ class GPFit(Fit):
 
         def work(draw: Draw) -> np.ndarray:
             found, _ = draw.solver.smooth(draw.residual, variance=True)
-            logp = np.log(found.variance / (2 * np.pi * design.scale**2)) - found.solved**2 / found.variance
+            logp = (
+                np.log(found.variance / (2 * np.pi * design.scale**2))
+                - found.solved**2 / found.variance
+            )
             return np.where(np.isnan(design.values), 0, logp / 2)
 
         values = np.stack(list(self._draws.map(work, flat, "Leaving entries out")))
@@ -212,7 +245,9 @@ class GPFit(Fit):
 
     def _watched(self) -> dict[str, np.ndarray]:
         theta = self.idata["posterior"]["theta"]
-        watched = dict(zip(theta["hyperparameter"].values.tolist(), theta.values.transpose(2, 0, 1)))
+        watched = dict(
+            zip(theta["hyperparameter"].values.tolist(), theta.values.transpose(2, 0, 1))
+        )
         return watched | {"the log density": self.idata["sample_stats"]["lp"].values}
 
     def _model_concerns(self) -> list[str]:
@@ -222,18 +257,29 @@ class GPFit(Fit):
     def _findings(self) -> dict[str, str]:
         design, (n, width) = self.design, self.table.shape
         z = np.sort(np.atleast_2d(self._draws.labels(evenly(len(self._draws), 400))), axis=1)
-        low, middle, high = np.quantile(1 + (np.diff(z) > 0).sum(axis=1), [0.025, 0.5, 0.975], method="nearest")
+        low, middle, high = np.quantile(
+            1 + (np.diff(z) > 0).sum(axis=1), [0.025, 0.5, 0.975], method="nearest"
+        )
         gaps, chance = np.isnan(design.values).sum(), self.change_probability().values
         found = {
-            "Data": f"{n:,} inputs by {width:,} outputs" + (f", with {gaps:,} gaps" if gaps else ""),
-            "Pieces": f"{middle} (95% within {low} to {high})" if design.labels is None else f"{middle}, as given",
+            "Data": f"{n:,} inputs by {width:,} outputs"
+            + (f", with {gaps:,} gaps" if gaps else ""),
+            "Pieces": f"{middle} (95% within {low} to {high})"
+            if design.labels is None
+            else f"{middle}, as given",
         }
         if design.sites.on_a_line and design.labels is None:
             likely = design.sites.first_input[chance[design.sites.first_input] > 0.5]
             where = listed(self.table.rows[likely].to_flat_index().astype(str))
-            found["Changes"] = f"more likely than not at {where}" if len(likely) else "none is more likely than not"
+            found["Changes"] = (
+                f"more likely than not at {where}"
+                if len(likely)
+                else "none is more likely than not"
+            )
         if design.regimes > 1:
-            shares = ", ".join(f"{share:.0%}" for share in self.regime_probability().values.mean(axis=0))
+            shares = ", ".join(
+                f"{share:.0%}" for share in self.regime_probability().values.mean(axis=0)
+            )
             found["Regimes"] = f"{design.regimes}, holding {shares} of the inputs"
         noise = ", ".join(f"{sigma:.2g}" for sigma in self._flat("sigma").mean(axis=0))
         return found | {
@@ -293,16 +339,24 @@ def fit_gp(
     check_sampling(draws, tune, chains, cores)
     whole_number(1 if regimes is None else regimes, "regimes")
     level = None if level_kernel is None else kernel_name(level_kernel, "level_kernel")
-    kernels = kernel_name(local_kernel, "local_kernel"), kernel_name(shared_kernel, "shared_kernel"), level
+    kernels = (
+        kernel_name(local_kernel, "local_kernel"),
+        kernel_name(shared_kernel, "shared_kernel"),
+        level,
+    )
     (n, width), labels = as_table(Y, GPFit.dims, vector=0).shape, None
     require_memory(400.0 * n * width, f"A GP over {n:,} inputs by {width:,} outputs", "Thin them.")
     if partition is not None:
         if regimes not in (None, 1):
-            raise ValueError("Regimes are learned with the partition. For fixed ones, use pmg.MultiOutputGP.")
+            raise ValueError(
+                "Regimes are learned with the partition. For fixed ones, use pmg.MultiOutputGP."
+            )
         labels = label_codes(partition, pd.RangeIndex(len(as_numbers(x))), "partition")
     with progress_bars(progressbar):
         design = choose_design(x, Y, labels, kernels, loadings, period, regressors)
-        per_draw = 8 * (design.table.scan.gaps.nnz + design.regressors.shape[1] * width) + 4 * n * (labels is None)
+        per_draw = 8 * (design.table.scan.gaps.nnz + design.regressors.shape[1] * width) + 4 * n * (
+            labels is None
+        )
         require_memory(3.0 * per_draw * draws * chains, "The trace", "Ask for fewer draws.")
         rng = get_random_generator(random_seed)
         mode = find_mode(design, lambda design: GPFit(design).model, regimes, rng)

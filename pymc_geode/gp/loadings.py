@@ -13,7 +13,8 @@ from pymc_geode.inputs import whole_number
 MAX_LOADINGS = 64
 BLOCKS = 10  # Neighbouring inputs resemble each other, so folds are runs of them.
 MAX_OPTIMISM = 2.0
-REWEIGHTING = 0.6  # How far outputs are moved towards equal errors; all the way overfits.
+MIN_RELIABILITY = 0.5
+REWEIGHTING = 0.7  # How far outputs are moved towards equal errors; all the way overfits.
 MAX_REWEIGHTING = 3.0
 
 
@@ -27,7 +28,9 @@ class Loadings:
     optimism: float  # The variance that they leave in held-out inputs, over that in fitted ones.
 
 
-def _leading_axes(values: np.ndarray, groups: Any, wanted: int | None) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
+def _leading_axes(
+    values: np.ndarray, groups: Any, wanted: int | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
     """The mean, any axes, the share of their variance that is shared, and their optimism."""
     fitter = cross_fit_table(values, None, True, groups)
     most = wanted or fitter.supported_dimension(min(MAX_LOADINGS, max(1, values.shape[1] // 2)))
@@ -37,7 +40,10 @@ def _leading_axes(values: np.ndarray, groups: Any, wanted: int | None) -> tuple[
     total = route.scores({ALL_ROWS: np.flatnonzero(fitter.folds >= 0)})[ALL_ROWS][0].sum()
     left = np.maximum(length - np.cumsum(squares), 0) + floor
     optimism = np.maximum(left / (np.maximum(total - np.cumsum(fitted), 0) + floor), 1)
-    count = wanted or min(most, max(1, int((optimism <= MAX_OPTIMISM).sum())))
+    sound = optimism <= MAX_OPTIMISM
+    if values.shape[1] > len(values):  # Here an axis can be mostly the noise that it was fitted to.
+        sound &= squares >= MIN_RELIABILITY * fitted
+    count = wanted or min(most, max(1, int(sound.sum())))
     shift, axes = route.subspaces({ALL_ROWS: np.arange(values.shape[1])}, count)[ALL_ROWS]
     noise = left[count - 1] / max(values.shape[1] - count, 1)
     shared = 1 - noise / np.maximum(squares[:count], 1.001 * noise)
@@ -54,7 +60,9 @@ def choose_loadings(x: np.ndarray, values: np.ndarray, filled: np.ndarray, wante
     equal = Loadings(np.full((width, 1), width**-0.5), np.ones(width), np.zeros(width), 1.0)
     if isinstance(wanted, str) and wanted != "equal":
         raise ValueError(f"loadings must be None, 'equal' or a number, got {wanted!r}.")
-    if wanted not in (None, "equal") and whole_number(wanted, "loadings") > max(1, min(n - 1, width)):
+    if wanted not in (None, "equal") and whole_number(wanted, "loadings") > max(
+        1, min(n - 1, width)
+    ):
         raise ValueError(f"{n} inputs by {width} outputs cannot hold {wanted} loadings.")
     if wanted == "equal" or width == 1 or n < 4:
         return equal
@@ -67,7 +75,9 @@ def choose_loadings(x: np.ndarray, values: np.ndarray, filled: np.ndarray, wante
         return equal
     scale = np.ones(width)
     if width > 3:
-        errors = (filled - centre - (filled - centre) @ axes * shared @ axes.T) / (1 - axes**2 @ shared)
+        errors = (filled - centre - (filled - centre) @ axes * shared @ axes.T) / (
+            1 - axes**2 @ shared
+        )
         errors = np.nanmedian(np.abs(np.where(np.isnan(values), np.nan, errors)), axis=0) + 1e-6
         spread = np.log(errors / np.median(errors))
         signal = max(0, 1 - 1.4 / n / (spread.var() + 1e-12))  # Beyond the medians' own error.

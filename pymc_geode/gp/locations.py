@@ -38,9 +38,13 @@ def as_numbers(x: Any) -> np.ndarray:
     try:
         table = as_table(np.atleast_1d(x) if np.ndim(x) == 0 else x, ("input", "dimension"), 0)
     except TypeError as error:
-        raise TypeError(f"x must hold numbers or dates; parse text with pd.to_datetime. {error}") from None
+        raise TypeError(
+            f"x must hold numbers or dates; parse text with pd.to_datetime. {error}"
+        ) from None
     if table.shape[0] > MAX_INPUTS:
-        raise ValueError(f"{table.shape[0]:,} inputs are past the limit of {MAX_INPUTS:,}. Thin them.")
+        raise ValueError(
+            f"{table.shape[0]:,} inputs are past the limit of {MAX_INPUTS:,}. Thin them."
+        )
     values = np.array(table.values, dtype=float, order="C")
     if (bad := ~np.isfinite(values).all(axis=1)).any():
         raise ValueError(f"x is missing or infinite at position {listed(np.flatnonzero(bad))}.")

@@ -47,16 +47,21 @@ class Hyperparameters:
     def __init__(self, design: Design) -> None:
         self.design, self.slots = design, dict[str, np.ndarray]()
         self.mean, self.sd, self.labels = np.empty(0), np.empty(0), list[str]()
+        # A local process any shorter could pass for noise, and the two would trade places.
+        self.shortest = 2 * design.spacing
         span, regimes = np.linalg.norm(np.ptp(design.x, axis=0)), np.ones(design.regimes)
-        length = np.log(design.spacing * span) / 2 * regimes, max(np.log(span / design.spacing) / 4, 0.5)
+        length = (
+            np.log(design.spacing * span) / 2 * regimes,
+            max(np.log(span / design.spacing) / 4, 0.5),
+        )
         self._add("sigma", np.log(0.7 * design.local_sd[1]) * regimes, 1.25)
         self._add("local_amplitude", np.log(0.5 * design.local_sd[0]) * regimes, 1.25)
         self._add("local_length", *length)
         self._add("level_amplitude", np.log(0.8), 0.4)
         if design.kernels[2]:
             self._add("level_length", np.log(span / 8), 1.0)
-        if len(design.loadings) > 1:  # Large shared moves are expected of the levels first.
-            self._add("shared_amplitude", np.log(0.3) * regimes, 0.4)
+        if len(design.loadings) > 1:
+            self._add("shared_amplitude", np.log(0.4) * regimes, 0.8)
             self._add("shared_noise", np.log(0.4) * regimes, 1.0)
             self._add("shared_length", *length)
         if design.loadings.shape[1] > 1:
@@ -65,7 +70,10 @@ class Hyperparameters:
     def _add(self, name: str, mean: Any, sd: float) -> None:
         self.slots[name] = len(self.mean) + np.arange(np.size(mean)).reshape(np.shape(mean))
         self.labels += [f"{name}[{i}]" for i in range(len(mean))] if np.ndim(mean) else [name]
-        self.mean, self.sd = np.append(self.mean, mean), np.append(self.sd, np.full(np.size(mean), sd))
+        self.mean, self.sd = (
+            np.append(self.mean, mean),
+            np.append(self.sd, np.full(np.size(mean), sd)),
+        )
 
     def _exp_linear(self, theta: Any, factor: np.ndarray, *terms: tuple[str, Any, Any]) -> Any:
         """``factor`` times exp(power * hyperparameter) for each (name, where, power) that exists."""
@@ -73,7 +81,9 @@ class Hyperparameters:
         for name, where, power in terms:
             if name in self.slots:
                 unit = np.eye(len(self.mean))[self.slots[name]]
-                powers[where] += np.asarray(power)[..., None] * (unit[:, None] if np.ndim(power) else unit)
+                powers[where] += np.asarray(power)[..., None] * (
+                    unit[:, None] if np.ndim(power) else unit
+                )
         return factor * pt.exp(powers.reshape(-1, len(self.mean)) @ theta).reshape(factor.shape)
 
     def arguments(self, theta: Any) -> dict[str, Any]:
@@ -83,32 +93,56 @@ class Hyperparameters:
         sharing, dims = "shared_noise" in slots, design.x.shape[1]
         # Each loading's amplitudes follow its own deviations, tilted by learned slopes.
         size = np.log(design.loading_sd[0])
-        tilt = np.stack([size - size.max(), size - size.mean(), size - size.mean()]) / max(np.ptp(size), 1)
-        amplitudes = self._exp_linear(theta, design.loading_sd[[0, 0, 1]], ("loading_slope", ..., tilt * [[2], [1], [1]]))
+        tilt = np.stack([size - size.max(), size - size.mean(), size - size.mean()]) / max(
+            np.ptp(size), 1
+        )
+        amplitudes = self._exp_linear(
+            theta, design.loading_sd[[0, 0, 1]], ("loading_slope", ..., tilt * [[2], [1], [1]])
+        )
         level_sd = pt.exp(theta[slots["level_amplitude"]])
         cov_level = pm.gp.cov.WhiteNoise(level_sd)
         if level:
             cov_level = level_sd**2 * level(dims, pt.exp(theta[slots["level_length"]]))
 
-        names = "local_amplitude", "local_length", "sigma", "shared_amplitude", "shared_length", "shared_noise"
+        names = (
+            "local_amplitude",
+            "local_length",
+            "sigma",
+            "shared_amplitude",
+            "shared_length",
+            "shared_noise",
+        )
         terms = [(name, np.s_[:, i], -1 if i % 3 == 1 else 2) for i, name in enumerate(names)]
         factor = np.tile([1.0, 1, 1, sharing, 1, sharing], (design.regimes, 1))
-        table = self._exp_linear(theta, factor, *terms) + NOISE_FLOOR**2 * np.eye(6)[NOISE]
+        table = self._exp_linear(theta, factor, *terms)
+        table = (
+            table / (1 + self.shortest * np.eye(6)[1] * table) + NOISE_FLOOR**2 * np.eye(6)[NOISE]
+        )
         kernels = KernelTable(local, shared if sharing else None, table)
-        return {"cov_level": cov_level, "cov_local": kernels, "sigma": None, "amplitudes": amplitudes}
+        return {
+            "cov_level": cov_level,
+            "cov_local": kernels,
+            "sigma": None,
+            "amplitudes": amplitudes,
+        }
 
 
 def add_gp(design: Design, dims: tuple[Hashable, Hashable]) -> None:
     """Add the priors, the partition and the data to the model in context."""
     hyper, regimes = Hyperparameters(design), np.arange(design.regimes)
-    labels = {"hyperparameter": hyper.labels, "regime": regimes, "part": ["level", "smooth", "white"]}
+    labels = {
+        "hyperparameter": hyper.labels,
+        "regime": regimes,
+        "part": ["level", "smooth", "white"],
+    }
     pm.modelcontext(None).add_coords(labels)
     theta = pm.Normal("theta", hyper.mean, hyper.sd, dims="hyperparameter", shape=len(hyper.mean))
     for name, slots in hyper.slots.items():
         if name == "loading_slope":
             pm.Deterministic(name, theta[slots], dims="part")
         else:
-            pm.Deterministic(name, pt.exp(theta[slots]), dims="regime" if slots.ndim else None)
+            value = pt.exp(theta[slots]) + hyper.shortest * (name == "local_length")
+            pm.Deterministic(name, value, dims="regime" if slots.ndim else None)
     arguments, z = hyper.arguments(theta), design.labels
     if z is None:
         z = Partition("z", design.x, regimes=design.regimes, dims=dims[0])

@@ -66,7 +66,11 @@ class CutSampler:
         self.chance = np.minimum(anywhere + near, 0.8)
 
     def draw(
-        self, rng: np.random.Generator, marks: np.ndarray, likelihood: Likelihood, level_variance: float
+        self,
+        rng: np.random.Generator,
+        marks: np.ndarray,
+        likelihood: Likelihood,
+        level_variance: float,
     ) -> tuple[np.ndarray, np.ndarray]:
         """New marks under independent levels, and the sites whose cuts were held still."""
         on = marks >= 0

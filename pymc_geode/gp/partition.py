@@ -11,7 +11,7 @@ from pymc_geode.gp.locations import Sites, as_numbers
 from pymc_geode.graphs import DrawnRV
 from pymc_geode.inputs import whole_number
 
-EXPECTED_CHANGES = 5.0
+EXPECTED_CHANGES = 2.0
 
 
 class LabelsFromMarks(kernels.KernelOp):
@@ -63,14 +63,18 @@ class Partition(pm.Discrete):
     rv_type, rv_op = PartitionRV, PartitionRV.rv_op
 
     @classmethod
-    def dist(cls, x: Any, expected_changes: float = EXPECTED_CHANGES, regimes: int = 1, **kwargs: Any) -> Any:
+    def dist(
+        cls, x: Any, expected_changes: float = EXPECTED_CHANGES, regimes: int = 1, **kwargs: Any
+    ) -> Any:
         """The unnamed distribution."""
         sites, regimes = Sites.of(as_numbers(x)), whole_number(regimes, "regimes")
         if not expected_changes > 0:
             raise ValueError(f"expected_changes must be positive, got {expected_changes!r}.")
         sparsity = sparsity_for(len(sites.at), expected_changes)
         # A draw holds a label per input, so small integers matter.
-        start = np.zeros(len(sites.of_input), "int16" if len(sites.at) * regimes < 2**15 else "int32")
+        start = np.zeros(
+            len(sites.of_input), "int16" if len(sites.at) * regimes < 2**15 else "int32"
+        )
         params = sites.at, sites.of_input, np.int64(regimes), np.float64(sparsity), start
         return super().dist([pt.constant(param) for param in params], **kwargs)
 

@@ -18,7 +18,6 @@ from pymc_geode.graphs import INTERPRETED
 from pymc_geode.runtime import parallel_map
 
 
-
 @dataclass(frozen=True, eq=False)
 class Draw:
     """One posterior draw."""
@@ -49,11 +48,15 @@ class Draws:
         theta, centres = pt.vector(), pt.matrix()
         arguments = Hyperparameters(self.design).arguments(theta)
         level = arguments["cov_level"]
-        graph = covariance_graph(x, arguments["cov_local"], None, None, arguments["amplitudes"] ** 2)
+        graph = covariance_graph(
+            x, arguments["cov_local"], None, None, arguments["amplitudes"] ** 2
+        )
         outputs = [*graph[3:], level_graph(level, centres)]
         if not is_independent(level):
             outputs += [level(new, centres), level(new, diag=True)[:, None]]
-        function = pytensor.function([theta, centres], outputs, mode=INTERPRETED, on_unused_input="ignore")
+        function = pytensor.function(
+            [theta, centres], outputs, mode=INTERPRETED, on_unused_input="ignore"
+        )
         return lambda draw, at: [*graph[:3], *function(self.values["theta"][draw], at)]
 
     def map[T](

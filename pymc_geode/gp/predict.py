@@ -68,16 +68,24 @@ class Placement:
         return across - np.expm1(beyond * np.log1p(-rate))
 
 
-def _new_piece(solver: Solver, pull: np.ndarray, level: tuple[Any, Any], noise: bool) -> tuple[Any, Any]:
+def _new_piece(
+    solver: Solver, pull: np.ndarray, level: tuple[Any, Any], noise: bool
+) -> tuple[Any, Any]:
     """The mean and variance by output in a piece that has no data, with its regime unknown."""
-    kernels, weights, loadings = solver.covariance.kernels.mean(axis=0), solver.covariance.weights, solver.loadings
+    kernels, weights, loadings = (
+        solver.covariance.kernels.mean(axis=0),
+        solver.covariance.weights,
+        solver.loadings,
+    )
     cross, own = level
     mean, spread = np.zeros((1, loadings.shape[1])), weights[0] * own
     if cross is not None:
         mean, spread = solver.predict_levels(pull, cross, own)
     # A dense solver's variances are in its matrices.
     local, shared = (m[:, 0, 0].mean() if m.size else 1.0 for m in solver.covariance[-2:])
-    spread = spread + weights[1] * kernels[SHARED_VARIANCE] * shared + weights[2] * kernels[SHARED_WHITE]
+    spread = (
+        spread + weights[1] * kernels[SHARED_VARIANCE] * shared + weights[2] * kernels[SHARED_WHITE]
+    )
     own_variance = kernels[LOCAL_VARIANCE] * local + noise * kernels[NOISE]
     return mean @ loadings.T, own_variance + spread @ loadings.T**2
 

@@ -67,7 +67,10 @@ class Mode:
                 self.point, self.logp = self.point | {"theta": found.x}, -found.fun
                 report(done)
         # Laplace's approximation, no wider in any direction than the priors.
-        rows = [self._cost(found.x + h)[1] - self._cost(found.x - h)[1] for h in 1e-3 * np.eye(len(start))]
+        rows = [
+            self._cost(found.x + h)[1] - self._cost(found.x - h)[1]
+            for h in 1e-3 * np.eye(len(start))
+        ]
         curvature, directions = np.linalg.eigh((np.array(rows) + np.transpose(rows)) / 4e-3)
         self.covariance = directions / np.maximum(np.abs(curvature), 0.6) @ directions.T
 
@@ -108,7 +111,10 @@ def _fragmented(design: Design, point: Point) -> Point:
 
 
 def find_mode(
-    design: Design, build: Callable[[Design], pm.Model], regimes: int | None, rng: np.random.Generator
+    design: Design,
+    build: Callable[[Design], pm.Model],
+    regimes: int | None,
+    rng: np.random.Generator,
 ) -> Mode:
     """The mode with that many regimes; by default with one or two, as the evidence says.
 
@@ -153,8 +159,14 @@ def sample_from_mode(
     starts: Any = rng.multivariate_normal(centre, mode.covariance, chains, method="cholesky")
     with serial_blas(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "QuadPotentialFullAdapt is an experimental feature")
-        mass = QuadPotentialFullAdapt(len(centre), centre, mode.covariance, 100, adaptation_window=200)
-        options = {"logp_dlogp_func": mode.density, "initial_point": mode.point, "model": mode.model}
+        mass = QuadPotentialFullAdapt(
+            len(centre), centre, mode.covariance, 100, adaptation_window=200
+        )
+        options = {
+            "logp_dlogp_func": mode.density,
+            "initial_point": mode.point,
+            "model": mode.model,
+        }
         nuts = pm.NUTS(mode.theta, potential=mass, step_scale=1.0, target_accept=0.85, **options)
         return pm.sample(
             draws,

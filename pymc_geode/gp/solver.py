@@ -106,7 +106,9 @@ class Solver:
 
     @cached_property
     def _ones(self) -> Smoothed:
-        return self._smooth(np.ones((len(self.labels), self.loadings.shape[1])), self.covariance.weights)
+        return self._smooth(
+            np.ones((len(self.labels), self.loadings.shape[1])), self.covariance.weights
+        )
 
     @cached_property
     def level_gain(self) -> np.ndarray:
@@ -118,18 +120,28 @@ class Solver:
         both = np.sqrt(precision[:, :, None] * precision[:, None, :])
         return both * np.linalg.inv(np.eye(len(self.level)) + both * prior)
 
-    def predict_levels(self, pull: np.ndarray, cross: np.ndarray, own: Any) -> tuple[np.ndarray, np.ndarray]:
+    def predict_levels(
+        self, pull: np.ndarray, cross: np.ndarray, own: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Mean and variance (n, R) of levels with prior variance ``own``, and ``cross`` (n, K)."""
         weight = self.covariance.weights[0]
-        explained = np.einsum("nk,rkl,nl->nr", cross, self.level_gain, cross, optimize=len(cross) > 16)
+        explained = np.einsum(
+            "nk,rkl,nl->nr", cross, self.level_gain, cross, optimize=len(cross) > 16
+        )
         return weight * (cross @ pull), np.maximum(weight * (own - weight * explained), 0)
 
-    def smooth_shared(self, data: np.ndarray, variance: bool = False) -> tuple[Smoothed, np.ndarray, np.ndarray]:
+    def smooth_shared(
+        self, data: np.ndarray, variance: bool = False
+    ) -> tuple[Smoothed, np.ndarray, np.ndarray]:
         """Condition the shared columns (N, R), levels and all.
 
         Also returns the levels' posterior mean (K, R), and ``pull``, which their prior maps to it.
         """
-        found, ones, weight = self._smooth(data, self.covariance.weights, variance), self._ones, self.covariance.weights[0]
+        found, ones, weight = (
+            self._smooth(data, self.covariance.weights, variance),
+            self._ones,
+            self.covariance.weights[0],
+        )
         alone = self._by_piece(found.solved) / self._by_piece(ones.solved)
         if len(self.level) == 1:
             prior, pull = weight * self.level[0], self.level_gain.T * alone
@@ -142,7 +154,9 @@ class Solver:
         at, total = levels[self.piece], found.variance
         if variance:
             seen = True if self.observed is None else self.observed[:, None]
-            total = total + spread[self.piece] * np.where(seen, -(ones.solved**2), (1 - ones.mean) ** 2)
+            total = total + spread[self.piece] * np.where(
+                seen, -(ones.solved**2), (1 - ones.mean) ** 2
+            )
         solved, mean = found.solved - at * ones.solved, found.mean + at * (1 - ones.mean)
         return Smoothed(solved, mean, found.local_mean - at * ones.local_mean, total), levels, pull
 
@@ -158,10 +172,15 @@ class Solver:
             total = alone + (shared.variance - alone) @ loadings.T**2
         return Smoothed(parts[0], parts[1], parts[2], total), pull
 
-    def _simulate(self, rng: np.random.Generator, covariance: Covariance, width: int) -> tuple[np.ndarray, np.ndarray]:
+    def _simulate(
+        self, rng: np.random.Generator, covariance: Covariance, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         n, n_shared = len(self.labels), covariance.weights.shape[1]
         draws, levels = np.empty((n, width)), np.empty((n, n_shared))
-        noise = rng.standard_normal((n, width)), rng.standard_normal((self.piece.max() + 1, n_shared))
+        noise = (
+            rng.standard_normal((n, width)),
+            rng.standard_normal((self.piece.max() + 1, n_shared)),
+        )
         kernels.gp.simulate(*covariance, self.labels, self.level, *noise, draws, levels)
         return draws, levels
 
@@ -172,40 +191,60 @@ class Solver:
 
     def draw_shared_prior(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         """Prior draws (N, R) of the shared processes with their levels, and of the levels alone."""
-        draws, levels = self._simulate(rng, self.covariance.without([LOCAL_VARIANCE, NOISE]), self.loadings.shape[1])
+        draws, levels = self._simulate(
+            rng, self.covariance.without([LOCAL_VARIANCE, NOISE]), self.loadings.shape[1]
+        )
         return draws + levels, levels
 
-    def draw_shared(self, rng: np.random.Generator, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def draw_shared(
+        self, rng: np.random.Generator, residual: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The same, given complete data. A prior draw is corrected by the posterior mean of its misfit."""
         shared, levels = self.draw_shared_prior(rng)
         left = residual @ self.loadings - self.draw_local(rng, shared.shape[1])
         misfit, shift, _ = self.smooth_shared(left - shared)
         return left - misfit.local_mean - self.noise * misfit.solved, levels + shift[self.piece]
 
-    def draw_gaps(self, rng: np.random.Generator, residual: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    def draw_gaps(
+        self, rng: np.random.Generator, residual: np.ndarray, gaps: np.ndarray
+    ) -> np.ndarray:
         """Redraw the gaps, in row order: the shared processes given them, then them given those."""
         columns = np.flatnonzero(gaps.any(axis=0))
         prior = self.draw_shared(rng, residual)[0] @ self.loadings[columns].T
         prior += self.draw_local(rng, len(columns))
         gaps = gaps[:, columns]
-        return (prior + self.smooth_local(np.where(gaps, np.nan, residual[:, columns] - prior)).mean)[gaps]
+        return (
+            prior + self.smooth_local(np.where(gaps, np.nan, residual[:, columns] - prior)).mean
+        )[gaps]
 
-    def draw_functions(self, rng: np.random.Generator, residual: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def draw_functions(
+        self, rng: np.random.Generator, residual: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """A joint draw of each output's noiseless function (N, D) and the levels (N, R)."""
         shared, levels = self.draw_shared(rng, residual)
         prior = shared @ self.loadings.T + self.draw_local(rng, residual.shape[1], noisy=False)
         noise = np.sqrt(self.noise) * rng.standard_normal(residual.shape)
         return prior + self.smooth_local(residual - prior - noise).mean, levels
 
-    def draw_given_noisy(self, rng: np.random.Generator, residual: np.ndarray, variance: float) -> np.ndarray:
+    def draw_given_noisy(
+        self, rng: np.random.Generator, residual: np.ndarray, variance: float
+    ) -> np.ndarray:
         """A draw of the whole GP, seen through more noise of this variance."""
-        prior = self.draw_shared_prior(rng)[0] @ self.loadings.T + self.draw_local(rng, residual.shape[1])
+        prior = self.draw_shared_prior(rng)[0] @ self.loadings.T + self.draw_local(
+            rng, residual.shape[1]
+        )
         left = residual - np.sqrt(variance) * rng.standard_normal(residual.shape)
-        noisier = self.covariance._replace(kernels=self.covariance.kernels + variance * np.eye(6)[NOISE])
+        noisier = self.covariance._replace(
+            kernels=self.covariance.kernels + variance * np.eye(6)[NOISE]
+        )
         return left - variance * replace(self, covariance=noisier).smooth(left - prior)[0].solved
 
     def draw_coefficients(
-        self, rng: np.random.Generator, residual: np.ndarray, regressors: np.ndarray, prior: np.ndarray
+        self,
+        rng: np.random.Generator,
+        residual: np.ndarray,
+        regressors: np.ndarray,
+        prior: np.ndarray,
     ) -> np.ndarray:
         """(P, D), given variances (P, R + 1) along each loading and then in the other directions."""
         loadings, n_shared = self.loadings, self.loadings.shape[1]

@@ -45,7 +45,9 @@ class GPState:
         covariance, p = split(parameters(gp))
         table = observed_table(data, vector=0)
         self.gaps = table.scan.gaps.toarray() if table and table.scan.gaps.nnz else None
-        self.function = PointFunction(model, [*covariance, *p._replace(**replaced), refuse_gaps(data)])
+        self.function = PointFunction(
+            model, [*covariance, *p._replace(**replaced), refuse_gaps(data)]
+        )
 
     def __call__(self, point: Point) -> tuple[Solver, Parameters, np.ndarray]:
         """The solver, the parameters, and the completed data less its mean, in standard units."""
@@ -110,7 +112,9 @@ class CollapsedBlock(PartitionBlock):
         solver, p, residual = self.state(point)
         data = self.fixed
         if data is None:
-            data = rotate(residual, p.loadings) if self.rotation is None else residual @ self.rotation
+            data = (
+                rotate(residual, p.loadings) if self.rotation is None else residual @ self.rotation
+            )
         likelihood = Likelihood(solver.covariance, data, -np.diff(p.loadings.shape)[0], {})
 
         def level(labels: np.ndarray) -> np.ndarray:
@@ -137,7 +141,10 @@ class CollapsedBlock(PartitionBlock):
         for first, last in pairwise([*held, len(marks)]):
             if (proposal[first:last] != marks[first:last]).any():
                 trial = np.concatenate([marks[:first], proposal[first:last], marks[last:]])
-                current, proposed = correction(marks) if current is None else current, correction(trial)
+                current, proposed = (
+                    correction(marks) if current is None else current,
+                    correction(trial),
+                )
                 if -rng.exponential() < proposed - current:
                     marks, current = trial, proposed
         return local_moves(rng, marks, self.sites, self.regimes, score, LINE_MOVES)
@@ -153,7 +160,8 @@ def _collapsible(model: pm.Model, z: Variable, children: Sequence[Variable]) -> 
     return (
         p.labels is z
         and z not in parents(model, [*covariance, *p[2:]])
-        and np.array_equal(np.argsort(site_of, kind="stable"), covariance.order.data) | (sites.shape[1] > 1)
+        and np.array_equal(np.argsort(site_of, kind="stable"), covariance.order.data)
+        | (sites.shape[1] > 1)
         and (table is None or p.unobserved.type.shape == (table.scan.gaps.nnz,))
     )
 
@@ -217,7 +225,9 @@ class FunctionsBlock(Block):
     def update(self, rng: np.random.Generator, point: Point) -> Point:
         solver, p, residual = self.state(point)
         variance = (self.sigma(point)[0] / p.scale[0]) ** 2
-        return {self.names[0]: p.mean() + p.scale * solver.draw_given_noisy(rng, residual, variance)}
+        return {
+            self.names[0]: p.mean() + p.scale * solver.draw_given_noisy(rng, residual, variance)
+        }
 
 
 def _seen_through_noise(model: pm.Model, gp: Variable, children: Sequence[Variable]) -> bool:

@@ -46,7 +46,14 @@ def _symbolic_pairs(tree: Tree, value: Any) -> Pairs:
     length += np.square(centres).sum(axis=1)
     residual = pt.maximum(length - squares.sum(axis=2), 0) + ROUNDING * length
     ones = pt.ones((rows.shape[0], tree.n_nodes), "int64")
-    parts = [ones * np.arange(tree.n_nodes), -ones, 1.0 * ones * len(basis.mean), residual, 0.0 * ones, squares]
+    parts = [
+        ones * np.arange(tree.n_nodes),
+        -ones,
+        1.0 * ones * len(basis.mean),
+        residual,
+        0.0 * ones,
+        squares,
+    ]
     fixed = training_pairs(tree)
     if is_data(value):
         source, extra = training_source(basis, rows), tree.n_nodes - fixed.node.shape[1]
@@ -79,8 +86,12 @@ def _pair_logp(tree: Tree, pairs: Pairs, alpha2: Any, sigma2: Any) -> Any:
     for t in np.unique(pairs.node[pairs.exact >= 0]):
         at, rank = np.nonzero((pairs.node == t) & (pairs.exact >= 0)), tree.nodes[t].rank
         rows = pairs.detail.take(pairs.exact[at])
-        rows = rows._replace(scores=rows.scores[:, :rank].copy(), hidden=rows.hidden[:, :rank].copy())
-        logp = logp[at].set(row_logp(rows, alpha2[band[first_axis[t] : first_axis[t + 1]]], sigma2[t]))
+        rows = rows._replace(
+            scores=rows.scores[:, :rank].copy(), hidden=rows.hidden[:, :rank].copy()
+        )
+        logp = logp[at].set(
+            row_logp(rows, alpha2[band[first_axis[t] : first_axis[t + 1]]], sigma2[t])
+        )
     return logp
 
 

@@ -78,7 +78,10 @@ class MultiscaleFit(DensityFit):
         for t, at, view in seen:
             keep = np.flatnonzero(likely[at])
             row, column = at[0][keep], at[1][keep]
-            where = np.repeat(slot[row, column], sizes[row]), ragged_positions(rows.gaps.indptr, row)
+            where = (
+                np.repeat(slot[row, column], sizes[row]),
+                ragged_positions(rows.gaps.indptr, row),
+            )
             weight[where] = np.repeat(chance[row, column], sizes[row])
             moments = [gap_moments(part, nodes[t]) for part in view.take(keep).chunks()]
             mean[where], variance[where] = np.hstack(moments)
@@ -86,13 +89,20 @@ class MultiscaleFit(DensityFit):
 
     def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:
         _, logp, seen = self._joint(rows, nodes)
-        chosen, values = np.argmax(logp[0] + rng.gumbel(size=logp[0].shape), axis=1), np.empty(rows.gaps.nnz)
+        chosen, values = (
+            np.argmax(logp[0] + rng.gumbel(size=logp[0].shape), axis=1),
+            np.empty(rows.gaps.nnz),
+        )
         for t, at, view in seen:
             keep = np.flatnonzero(chosen[at[0]] == at[1])
-            values[ragged_positions(rows.gaps.indptr, at[0][keep])] = draw_gaps(rng, view.take(keep), nodes[t])
+            values[ragged_positions(rows.gaps.indptr, at[0][keep])] = draw_gaps(
+                rng, view.take(keep), nodes[t]
+            )
         return values
 
-    def _draw_latent(self, rng: np.random.Generator, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_latent(
+        self, rng: np.random.Generator, draws: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         reached = np.cumsum(self._flat("weight")[draws], axis=1)
         chosen = (reached[:, :-1] < rng.random((len(draws), 1))).sum(axis=1)
         latent = np.empty((len(draws), self.basis.max_dim))
@@ -123,7 +133,9 @@ class MultiscaleFit(DensityFit):
     def node_weights(self) -> xr.DataArray:
         """Each node's posterior mean weight, with its scale and parent."""
         tree = self.tree
-        return self._mean("weight").assign_coords(scale=("node", tree.scale), parent=("node", tree.parent))
+        return self._mean("weight").assign_coords(
+            scale=("node", tree.scale), parent=("node", tree.parent)
+        )
 
     def scale_weights(self) -> xr.DataArray:
         """Each scale's posterior mean weight."""
@@ -136,9 +148,13 @@ class MultiscaleFit(DensityFit):
 
     def _findings(self) -> dict[str, str]:
         weights, dims = self.node_weights().values, self._mean("intrinsic_dim").values
-        low, middle, high = np.quantile(dims, [0.1, 0.5, 0.9], weights=weights, method="inverted_cdf")
+        low, middle, high = np.quantile(
+            dims, [0.1, 0.5, 0.9], weights=weights, method="inverted_cdf"
+        )
         shares = ", ".join(f"{weight:.0%}" for weight in self.scale_weights().values)
-        tree = f"{self.tree.n_nodes} nodes, of which {(weights > 0.01).sum()} hold over 1% of the rows"
+        tree = (
+            f"{self.tree.n_nodes} nodes, of which {(weights > 0.01).sum()} hold over 1% of the rows"
+        )
         return {
             "Data": self._describe_data(),
             "Tree": tree if self.tree.n_nodes > 1 else "the root alone: no split helps",
@@ -192,7 +208,9 @@ def fit_multiscale(
         tree = fit_tree(Y, max_dim, progressbar=progressbar, **options)
     elif not (max_dim is None and groups is None and max_depth is None and cross_fit):
         raise ValueError("A fitted tree fixes max_dim, cross_fit, groups and max_depth.")
-    elif not np.array_equal(as_table(Y).matched_to(tree.basis.table).scan.hashes, tree.basis.hashes):
+    elif not np.array_equal(
+        as_table(Y).matched_to(tree.basis.table).scan.hashes, tree.basis.hashes
+    ):
         raise ValueError("The tree was fitted to other data. Pass the same rows to fit_tree.")
     settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}
     with progress_bars(progressbar):

@@ -80,7 +80,9 @@ class Grower:
         rank = min(frame, self.max_dim)
         if parent:
             affordable = len(rows) + SPARE_AXES
-            rank = min(rank, len(rows) + parent.node.rank, frame if frame < 2 * affordable else affordable)
+            rank = min(
+                rank, len(rows) + parent.node.rank, frame if frame < 2 * affordable else affordable
+            )
         subspaces = {
             split: fit_subspace(
                 points[rows[self.folds[rows] != split]],

@@ -41,7 +41,9 @@ def fit_subspace(
     rows.
     """
     if parent is None:  # The frame is already the root's principal axes.
-        return Subspace(points.mean(axis=0), np.eye(points.shape[1], rank), points[:, :rank].std(axis=0))
+        return Subspace(
+            points.mean(axis=0), np.eye(points.shape[1], rank), points[:, :rank].std(axis=0)
+        )
     centre = points.mean(axis=0) if len(points) else parent.centre
     borrowed = min(borrowed, len(points) + 1)
     stack = np.vstack([points - centre, np.sqrt(borrowed) * (parent.rotation * parent.spread).T])

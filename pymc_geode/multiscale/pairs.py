@@ -46,7 +46,9 @@ class Pairs(NamedTuple):
             first += len(part.detail.entries)
             pad = [(0, 0), (0, width - part.node.shape[1]), (0, 0)]
             fills = (-1, -1, 0, 0, 0, 0)
-            padded.append([np.pad(a, pad[: a.ndim], constant_values=v) for a, v in zip(part, fills)])
+            padded.append(
+                [np.pad(a, pad[: a.ndim], constant_values=v) for a, v in zip(part, fills)]
+            )
         detail = Statistics.join([part.detail for part in parts])
         return Pairs(*map(np.concatenate, zip(*padded)), detail)  # type: ignore[call-arg]
 
@@ -110,7 +112,9 @@ def _pair(tree: Tree, rows: Projection, node: np.ndarray, exact: bool) -> Pairs:
         first = sum(len(detail.entries) for detail in details)
         index[at[0][gappy], at[1][gappy]] = first + np.arange(len(gappy))
         detail, pad = found.take(gappy), [(0, 0), (0, rank - tree.nodes[t].rank)]
-        details.append(detail._replace(scores=np.pad(detail.scores, pad), hidden=np.pad(detail.hidden, pad)))
+        details.append(
+            detail._replace(scores=np.pad(detail.scores, pad), hidden=np.pad(detail.hidden, pad))
+        )
     return Pairs(node, index, entries, residual, offset, squares, Statistics.join(details))
 
 
@@ -164,7 +168,9 @@ def starting_counts(tree: Tree) -> np.ndarray:
         logp[at] = banded.log_density(u, estimate.sigma2)[0] + pairs.offset[at]
         logp[at] += 0.5 * np.log(u[0]) @ (np.diff(node.edges) - 1)
         at = np.nonzero((pairs.node == t) & (pairs.exact >= 0))
-        padded = np.pad(estimate.u, [(0, 0), (0, pairs.detail.scores.shape[1] - node.rank)], constant_values=1)
+        padded = np.pad(
+            estimate.u, [(0, 0), (0, pairs.detail.scores.shape[1] - node.rank)], constant_values=1
+        )
         logp[at] = pairs.detail.take(pairs.exact[at]).log_density(padded, estimate.sigma2)[0]
     odds, counts = np.exp(logp - logsumexp(logp, axis=1, keepdims=True)), np.ones(tree.n_nodes)
     for _ in range(30):

@@ -45,7 +45,9 @@ class MultiscaleBlock(ChainBlock):
 
     discrete = 5
 
-    def __init__(self, model: pm.Model, variables: list[Variable], children: list[Variable]) -> None:
+    def __init__(
+        self, model: pm.Model, variables: list[Variable], children: list[Variable]
+    ) -> None:
         self.tree: Tree = carried(parameters(children[0])[0])
         tree = self.tree
         stop, right, level, noise, u, used = (
@@ -69,7 +71,9 @@ class MultiscaleBlock(ChainBlock):
 
         found = [pairs_for(tree, value_of(model, child)) for child in children]
         self.fixed = [pairs for pairs in found if isinstance(pairs.squares, np.ndarray)]
-        graphs = [part for pairs in found if isinstance(pairs.squares, Variable) for part in pairs[:6]]
+        graphs = [
+            part for pairs in found if isinstance(pairs.squares, Variable) for part in pairs[:6]
+        ]
         self.moving = PointFunction(model, graphs) if graphs else None
         self.no_detail = Statistics.empty(found[0].detail.scores.shape[1])
         if not graphs:

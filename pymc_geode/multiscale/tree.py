@@ -150,7 +150,9 @@ def _follow_paths(paths: Any, n_rows: int) -> Splitter:
     return split
 
 
-def _cut_graph(points: np.ndarray, usable: np.ndarray, min_leaf: int, depth: Any, seed: Any) -> Splitter:
+def _cut_graph(
+    points: np.ndarray, usable: np.ndarray, min_leaf: int, depth: Any, seed: Any
+) -> Splitter:
     """Split with METIS."""
     graph, position = neighbour_graph(points[usable]), np.cumsum(usable) - 1
     metis_seed = int(np.random.default_rng(seed).integers(2**30))
@@ -209,8 +211,15 @@ def fit_tree(
     with progress_bars(progressbar):
         fitter = cross_fit_table(Y, max_dim, cross_fit, groups, few_folds=True)
         folds, n_rows = fitter.folds, len(fitter.folds)
-        leaf = max(12, n_rows // MAX_LEAVES) if min_leaf is None else whole_number(min_leaf, "min_leaf")
-        if min(2 * n_rows // leaf, 2 ** min(12, (12 if max_depth is None else max_depth) + 1) - 1) > MAX_NODES:
+        leaf = (
+            max(12, n_rows // MAX_LEAVES)
+            if min_leaf is None
+            else whole_number(min_leaf, "min_leaf")
+        )
+        if (
+            min(2 * n_rows // leaf, 2 ** min(12, (12 if max_depth is None else max_depth) + 1) - 1)
+            > MAX_NODES
+        ):
             raise ValueError(f"min_leaf={leaf} is past the limit of {MAX_NODES} nodes. Raise it.")
         split = None if paths is None else _follow_paths(paths, n_rows)
 
@@ -227,7 +236,9 @@ def fit_tree(
                 yield route
 
         basis = fitter.basis(frame, routes())
-        coordinates = {key: points[:, : basis.max_dim].copy() for key, points in coordinates.items()}
+        coordinates = {
+            key: points[:, : basis.max_dim].copy() for key, points in coordinates.items()
+        }
         if split is None:
             points = coordinates[ALL_ROWS][:, : min(max(supported, 2) + 1, GRAPH_AXES)]
             split = _cut_graph(points, folds >= 0, leaf, max_depth, random_seed)

@@ -19,7 +19,9 @@ THETA = np.array([0.8, 1.5, 0.4, 0.7, 2.5, 0.3, 1.1, 4.0, 1.6, 0.6])
 class Case:
     """A model with every option, on unsorted and repeated inputs, and its dense covariance."""
 
-    def __init__(self, seed=0, n=11, d=4, r=2, local="Matern32", shared="Matern52", dims=1, level="ExpQuad"):
+    def __init__(
+        self, seed=0, n=11, d=4, r=2, local="Matern32", shared="Matern52", dims=1, level="ExpQuad"
+    ):
         rng = np.random.default_rng(seed)
         self.x = rng.uniform(0, 6, (n, dims))
         self.x[-1] = self.x[0]
@@ -33,7 +35,10 @@ class Case:
     def dist(self, t=THETA, **options):
         local, shared, level = self.names
         dims, cov = self.x.shape[1], pm.gp.cov
-        own = [t[0] ** 2 * getattr(cov, local)(dims, t[1]), getattr(cov, local)(dims, t[9]) * t[8] ** 2]
+        own = [
+            t[0] ** 2 * getattr(cov, local)(dims, t[1]),
+            getattr(cov, local)(dims, t[9]) * t[8] ** 2,
+        ]
         common = t[3] ** 2 * getattr(cov, shared)(dims, t[4]) + cov.WhiteNoise(t[5])
         between = t[6] ** 2 * getattr(cov, level)(dims, t[7]) if level else cov.WhiteNoise(t[6])
         options = {"mu": self.mu, "amplitudes": self.amplitudes * t[8], **options}
@@ -132,8 +137,12 @@ def test_precision_and_its_diagonal(solver, level):
     case = Case(level=level)
     found, _ = case.solver(solver).smooth((case.Y - case.mu) / case.scale, variance=True)
     precision = np.linalg.inv(case.covariance())
-    np.testing.assert_allclose((found.solved / case.scale).ravel(), precision @ (case.Y - case.mu).ravel(), atol=1e-7)
-    np.testing.assert_allclose((found.variance / case.scale**2).ravel(), precision.diagonal(), rtol=1e-7)
+    np.testing.assert_allclose(
+        (found.solved / case.scale).ravel(), precision @ (case.Y - case.mu).ravel(), atol=1e-7
+    )
+    np.testing.assert_allclose(
+        (found.variance / case.scale**2).ravel(), precision.diagonal(), rtol=1e-7
+    )
 
 
 def assert_normal(draws, mean, cov, tolerance=0.09):
@@ -163,9 +172,13 @@ def test_conjugate_draws_follow_the_dense_posterior(solver):
     U, design = found.loadings, np.kron(X, np.eye(3))
     precision = design.T @ np.linalg.solve(total, design)
     for q, v in enumerate(prior):
-        precision[3 * q : 3 * q + 3, 3 * q : 3 * q + 3] += np.linalg.inv(v[2] * np.eye(3) + U * (v[:2] - v[2]) @ U.T)
+        precision[3 * q : 3 * q + 3, 3 * q : 3 * q + 3] += np.linalg.inv(
+            v[2] * np.eye(3) + U * (v[:2] - v[2]) @ U.T
+        )
     cov = np.linalg.inv(precision)
-    draws = np.array([found.draw_coefficients(rng, residual, X, prior).ravel() for _ in range(3000)])
+    draws = np.array(
+        [found.draw_coefficients(rng, residual, X, prior).ravel() for _ in range(3000)]
+    )
     assert_normal(draws, cov @ design.T @ np.linalg.solve(total, residual.ravel()), cov)
 
 

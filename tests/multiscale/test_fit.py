@@ -1,0 +1,107 @@
+import arviz as az
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from reference import coverage, curve, hide, low_rank
+from scipy.special import ndtr
+from sklearn.datasets import load_digits
+
+import pymc_geode as pmg
+from pymc_geode.imputation import mixture_summary
+from pymc_geode.multiscale import bisection, pairs
+
+NOISE = np.random.default_rng(0).standard_normal((120, 6))
+AWKWARD = {
+    "far blobs": NOISE + 1e6 * (np.arange(120) < 50)[:, None],
+    "outlier": np.vstack([NOISE, np.full(6, 1e7)]),
+    "identical rows": np.vstack([NOISE, np.tile(NOISE[0], (40, 1))]),
+    "three rows": NOISE[:3],
+    "empty row": np.vstack([NOISE, np.full(6, np.nan)]),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_every_row_is_in_exactly_one_leaf(name):
+    Y = AWKWARD[name]
+    tree = pmg.fit_tree(Y, prune=False)
+    rows = np.concatenate([node.rows for node, leaf in zip(tree.nodes, tree.is_leaf) if leaf])
+    np.testing.assert_array_equal(np.sort(rows), np.flatnonzero(~np.isnan(Y[:, 0])))
+    assert tree.is_leaf[tree.labels()].all()
+    assert np.isfinite(pmg.fit_multiscale(Y, tree=tree, draws=20).logpdf()).all()
+
+
+@given(st.integers(2, 80), st.integers(0, 20), st.sampled_from([5, 10_000]))
+def test_metis_only_sees_valid_graphs(n, seed, exact_up_to):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bisection, "MAX_EXACT_ROWS", exact_up_to)
+        graph = bisection.neighbour_graph(np.random.default_rng(seed).integers(0, 3, (n, 2)) * 1e9)
+    assert (graph != graph.T).nnz == 0
+    assert not graph.diagonal().any()
+    assert graph.data.min() > 0
+    assert graph.sum() < 2**31
+
+
+def test_a_users_own_tree_is_kept():
+    paths = np.repeat(["0", "10", "11"], 40)
+    tree = pmg.fit_multiscale(NOISE, tree=paths, draws=20).tree
+    np.testing.assert_array_equal(tree.labels(), np.repeat([1, 3, 4], 40))
+
+
+@given(st.integers(0, 99), st.floats(0.005, 0.4))
+def test_intervals_are_the_mixtures_own_quantiles(seed, tail):
+    rng = np.random.default_rng(seed)
+    weight, mean, sd = (
+        rng.dirichlet([0.5] * 3, 20).T,
+        10 * rng.standard_normal((3, 20)),
+        rng.lognormal(size=(3, 20)),
+    )
+    _, _, lower, upper = mixture_summary(weight, mean, sd**2, tail)
+    for bound, level in ((lower, tail), (upper, 1 - tail)):
+        np.testing.assert_allclose(
+            (weight * ndtr((bound - mean) / sd)).sum(axis=0), level, atol=1e-7
+        )
+
+
+def test_a_curve_beats_the_linear_model():
+    Y = curve(1400)
+    fit, linear = (
+        pmg.fit_multiscale(Y[:400], draws=300, random_seed=0),
+        pmg.fit_geode(Y[:400], draws=300),
+    )
+    loo = fit.loo()
+    assert fit.logpdf(Y[400:]).mean() > linear.logpdf(Y[400:]).mean() + 2
+    assert az.compare({"mixture": loo, "linear": linear.loo()}).index[0] == "mixture"
+    assert abs(loo.elpd - 400 * fit.logpdf(Y[400:]).mean()) < 3 * loo.se
+    assert 1 <= fit.local_dimension().mean() < 2
+    np.testing.assert_allclose(fit.transform(Y[:5]).sum("node"), 1)
+    assert np.median(np.abs(np.linalg.norm(fit.sample(300, random_seed=0), axis=1) - 3)) < 0.08
+
+
+def test_linear_data_stays_at_the_root():
+    Y = low_rank(600, 100, [2, 1, 1])
+    fit = pmg.fit_multiscale(Y[:400], draws=200, random_seed=0)
+    assert fit.scale_weights()[0] > 0.95
+    assert abs(fit.logpdf(Y[400:]).mean() - pmg.fit_geode(Y[:400]).logpdf(Y[400:]).mean()) < 1
+
+
+@pytest.mark.parametrize("budget", [0, 1e12])
+def test_gaps_in_training_rows(budget, monkeypatch):
+    monkeypatch.setattr(pairs, "EXACT_FLOPS", budget)
+    Y = curve(300, 12)
+    gappy = hide(Y, 0.2)
+    fit = pmg.fit_multiscale(gappy, draws=60, tune=30, chains=2, random_seed=0)
+    assert fit.tree.n_nodes > 1
+    assert 0.92 < coverage(fit.impute(ci_prob=0.95), Y, np.isnan(gappy)) < 0.98
+    assert np.abs(fit.sample_imputations(5, random_seed=0) - Y).max() < 0.8
+
+
+def test_intervals_hold_on_real_digits():
+    images = load_digits().data[np.random.default_rng(0).permutation(1797)]
+    fit, rows = (
+        pmg.fit_multiscale(images[:1000], draws=200, random_seed=0),
+        hide(images[1000:1400], 0.5),
+    )
+    filled = fit.impute(rows, ci_prob=0.95)
+    assert 0.93 < coverage(filled, images[1000:1400], np.isnan(rows)) < 0.97
+    assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.9

@@ -1,0 +1,58 @@
+import io
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from reference import curve, hide
+
+import pymc_geode as pmg
+
+LABELS = [rf"$\bad{i}$ <b>" for i in range(80)]
+FRAME = pd.DataFrame(hide(curve(80, 6), 0.05), LABELS, LABELS[:6])
+QUICK = {"draws": 40, "tune": 40, "chains": 2, "cores": 1, "random_seed": 0, "progressbar": False}
+
+
+def drawn(collection):
+    """The axes, and the figure as SVG with its text kept as text."""
+    figure, buffer = collection.viz["figure"].item(), io.StringIO()
+    with plt.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(buffer, format="svg")
+    plt.close(figure)
+    return figure.axes, buffer.getvalue()
+
+
+@pytest.mark.parametrize("make", [pmg.fit_geode, pmg.fit_multiscale])
+def test_density_plots_show_the_fit_and_labels_as_typed(make):
+    fit = make(FRAME, **QUICK)
+    assert sum(
+        bar.get_height() for bar in drawn(pmg.plot_dimension(fit))[0][0].patches
+    ) == pytest.approx(1)
+    axes, svg = drawn(pmg.plot_embedding(fit, color=[LABELS[0], "_b"] * 40))
+    assert len(axes[0].collections[0].get_offsets()) == 80
+    assert r"$\bad0$ &lt;b&gt;" in svg
+    worst = int(np.argmin(fit.logpdf().values / FRAME.notna().sum(axis=1)))
+    assert rf"$\bad{worst}$" in drawn(pmg.plot_unusual_rows(fit, n=1))[1]
+    assert r"$\bad7$" in drawn(pmg.plot_imputation(fit, labels=[LABELS[7]]))[1]
+    axes, _ = drawn(pmg.plot_imputation(fit, FRAME[:30], labels=LABELS[7], image_shape=(2, 3)))
+    np.testing.assert_allclose(
+        axes[1].images[0].get_array().ravel(), fit.impute(FRAME[7:8])["mean"][0]
+    )
+    if make is pmg.fit_multiscale:
+        assert len(drawn(pmg.plot_tree(fit))[0][0].collections[0].get_offsets()) == fit.tree.n_nodes
+        assert "scale 1" in drawn(pmg.plot_partitions(fit))[1]
+    with pytest.raises(TypeError, match="fit_gp"):
+        pmg.plot_gp(fit)
+
+
+def test_gp_plots_and_summaries():
+    stepped = FRAME * 0.05 + 5.0 * (np.arange(80) >= 40)[:, None]
+    fit = pmg.fit_gp(pd.date_range("2020", periods=80), stepped, regimes=2, **QUICK)
+    axes, svg = drawn(pmg.plot_gp(fit, columns=LABELS[:2]))
+    assert [panel.get_ylabel() for panel in axes[2:]] == ["P(change)", "P(regime)"]
+    assert r"$\bad1$" in svg
+    assert "filled" in drawn(pmg.plot_imputation(fit))[1]
+    assert "bad40$ <b>" in repr(fit)
+    assert "bad40$ &lt;b&gt;" in fit._repr_html_()
+    flat = pmg.fit_gp(curve(30, 2), FRAME[:30], **QUICK)
+    assert "P(boundary nearby)" in drawn(pmg.plot_map(flat))[1]
