@@ -21,7 +21,7 @@ type Result = tuple[Sequence[Any], Sequence[Any]]
 
 def is_dask(values: Any) -> bool:
     """Whether ``values`` is a Dask array."""
-    return hasattr(values, "__dask_graph__")
+    return type(values).__module__.startswith("dask")
 
 
 def in_memory(values: Any) -> bool:

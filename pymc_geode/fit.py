@@ -42,7 +42,7 @@ class Fit(ABC):
     title: ClassVar[str]
     dims: ClassVar[tuple[str, str]]  # The data's dimensions in `model` and `idata`.
     table: Table
-    idata: xr.DataTree
+    idata: Any  # A DataTree, whose items xarray cannot type.
 
     @abstractmethod
     def _build_model(self) -> pm.Model:
@@ -184,7 +184,7 @@ class Fit(ABC):
             As for :meth:`with_log_likelihood`.
         """
         idata = self.with_log_likelihood(draws)
-        values = idata["log_likelihood"]["y"]
+        values: Any = idata["log_likelihood"]["y"]
         # What was never observed has the same density under every draw, and no tail to smooth.
         varies = (values != 0).any(["chain", "draw"]).values
         if not varies.all():

@@ -109,7 +109,7 @@ def carried(variable: Variable) -> Any:
     return getattr(unwrapped(variable).tag, "pymc_geode", None)
 
 
-def constant_value(variable: Variable) -> np.ndarray | None:
+def constant_value(variable: Variable) -> Any:
     """A variable's value if it is a constant, or None."""
     variable = unwrapped(variable)
     return variable.data if isinstance(variable, Constant) else None
@@ -148,6 +148,11 @@ def refuse_gaps(value: Variable) -> Variable:
 def parameters(rv: Variable) -> list[Variable]:
     """A random variable's parameters, in order."""
     return [unwrapped(param) for param in rv.owner.op.dist_params(rv.owner)]
+
+
+def constant_parameters(rv: Variable) -> list[Any]:
+    """Their values, with None for those that are not constants."""
+    return [constant_value(param) for param in parameters(rv)]
 
 
 def parents(model: pm.Model, expressions: Iterable[Variable]) -> set[Variable]:

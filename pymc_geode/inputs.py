@@ -181,7 +181,7 @@ def _array_values(data: Any) -> Any:
     if sparse.issparse(data):
         raise TypeError("Sparse matrices are not supported: pass `data.toarray()`.")
     if isinstance(data, np.ma.MaskedArray):
-        return data.astype(np.result_type(data.dtype, np.float32)).filled(np.nan)
+        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
     if isinstance(data, np.matrix) or not isinstance(getattr(data, "dtype", None), np.dtype):
         return np.asarray(data)
     return data
@@ -204,6 +204,7 @@ def as_table(
     if hasattr(data, "columns") and not isinstance(data, pd.DataFrame | xr.DataArray):
         data = pd.DataFrame({name: np.asarray(data[name]) for name in data.columns})
 
+    values: Any
     labels: list[Any] = [None, None]
     names: Sequence[Hashable] = dims
     if isinstance(data, pd.DataFrame):

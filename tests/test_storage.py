@@ -26,7 +26,7 @@ SAVED = Path(__file__).parent / "saved"
 
 
 def answers(fit):
-    return (fit.predict() if fit.kind == "gp" else fit.impute()).to_array().values
+    return (fit.predict() if fit.kind == "gp" else fit.impute()).to_dataarray().values
 
 
 @pytest.mark.parametrize("kind", FITS)
@@ -34,7 +34,7 @@ def test_a_fit_survives_a_new_interpreter_and_works_with_arviz(kind, tmp_path):
     fit, path = FITS[kind](), tmp_path / "fit.nc"
     fit.save(path)
     call = "predict" if kind == "gp" else "impute"
-    code = f"import numpy, pymc_geode; numpy.save('out', pymc_geode.load('fit.nc').{call}().to_array())"
+    code = f"import numpy, pymc_geode; numpy.save('out', pymc_geode.load('fit.nc').{call}().to_dataarray())"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     np.testing.assert_allclose(np.load(tmp_path / "out.npy"), answers(fit), rtol=1e-12)
     loaded = pmg.load(path)

@@ -53,6 +53,12 @@ def assign_folds(table: Table, groups: Any, few_folds: bool = False) -> np.ndarr
     return folds
 
 
+def axis_price(hashes: np.ndarray) -> float:
+    """The log prior odds against an axis: log N, times how often a row's evidence is repeated."""
+    copies = np.unique(hashes, return_counts=True)[1]
+    return float(np.log(len(hashes) + 1) * np.median(np.repeat(copies, copies)).clip(max=10))
+
+
 @dataclass(frozen=True, eq=False)
 class Basis:
     """A mean and orthonormal axes, from :func:`fit_basis`.
@@ -176,12 +182,10 @@ class CrossFit:
         if not self.folds.max():  # In sample, every axis would seem to help.
             honest = CrossFit(self.table, assign_folds(self.table, None), None)
             return honest.supported_dimension(most)
-        most, n = max(1, min(most, self.max_axes, self.n_varying - 1)), (self.folds >= 0).sum()
-        n_axes = min(24, most)
+        most, n = max(1, min(most, self.max_axes, self.n_varying - 1)), int((self.folds >= 0).sum())
+        n_axes, price = min(24, most), axis_price(self.table.scan.hashes[self.folds >= 0])
         while True:
-            best, _ = best_dimension(
-                *self.held_out_squares(n_axes), n, n * self.n_varying, np.log(n)
-            )
+            best, _ = best_dimension(*self.held_out_squares(n_axes), n, n * self.n_varying, price)
             if best < 0.75 * n_axes or n_axes == most:
                 return best
             n_axes = min(5 * n_axes, most)
@@ -240,7 +244,7 @@ class CrossFit:
         held_out, scan = [], self.table.scan
         for route in routes:
             if ALL_ROWS in route.splits:
-                rank = max(1, np.count_nonzero(route.eigen[ALL_ROWS][0][:n_axes]))
+                rank = max(1, int(np.count_nonzero(route.eigen[ALL_ROWS][0][:n_axes])))
                 capped = rank == n_axes < min(self.max_axes, self.n_varying - 1)
             parts, whole = self._held_out(route, rank)
             held_out += parts

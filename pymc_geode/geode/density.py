@@ -247,7 +247,7 @@ class DensityFit(Fit):
         kept = self._thinned(draws)
         flat = (sizes["draw"] * np.arange(sizes["chain"])[:, None] + kept).ravel()
         require_memory(40 * len(flat) * self.table.shape[0], "The log likelihood", "Lower `draws`.")
-        values = np.empty((len(flat), self.table.shape[0]))
+        values: np.ndarray = np.empty((len(flat), self.table.shape[0]))
         nodes = [node.take(flat) for node in self._nodes]
         for positions, logp in self._over_rows(parts, self._log_densities, nodes):
             values[:, positions] = logp

@@ -51,5 +51,7 @@ def leading_eigen(matrix: np.ndarray, k: int) -> Eigen:
         return krylov_eigen(lambda blocks: [matrix @ blocks[0]], size, 1, k)[0]
     if 6 * k < size:
         subset = [size - k, size - 1]
-        return _tidy(*linalg.eigh(matrix, subset_by_index=subset, check_finite=False), k)
-    return _tidy(*np.linalg.eigh(matrix), k)
+        values, vectors = linalg.eigh(matrix, subset_by_index=subset, check_finite=False)
+    else:
+        values, vectors = np.linalg.eigh(matrix)
+    return _tidy(values, vectors, k)

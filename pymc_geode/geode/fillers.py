@@ -66,7 +66,7 @@ class LowRank:
         rest = np.maximum(gram.trace() - np.append(0, np.cumsum(squares)), 1e-13 * gram.trace())
         level = (rest + 1e-300) / np.maximum(rows * columns, 1)
         edge = level * (np.sqrt(rows) + np.sqrt(columns)) ** 2
-        clear = np.flatnonzero(squares > edge[1:] * (1.03 / np.sqrt(observed)))
+        clear = np.flatnonzero(squares > edge[1:] * (1.03 / observed))
         rank = clear[-1] + 1 if len(clear) else 0
         vectors = vectors[:, :rank].copy()
         other = short.T @ (vectors / np.sqrt(squares[:rank]))

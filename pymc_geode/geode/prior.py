@@ -10,7 +10,7 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.builders import OpFromGraph
 from scipy.special import logsumexp
 
-from pymc_geode.geode.basis import Basis
+from pymc_geode.geode.basis import Basis, axis_price
 from pymc_geode.geode.statistics import estimate
 from pymc_geode.graphs import DrawnRV, add_dimension, register, set_default_transform
 
@@ -166,7 +166,8 @@ def geode_prior(
     tau_rate : float
         The rate of the exponential on each ``tau - 1``.
     dim_decay : float, optional
-        The prior odds against each further axis. By default, the number of rows.
+        The prior odds against each further axis. By default, about the number of rows, and more
+        if most rows are duplicates.
 
     Returns
     -------
@@ -176,7 +177,9 @@ def geode_prior(
     d = basis.max_dim
     dim, sigma2_start, u = estimate(basis.training_statistics)
     noise_scale = sigma2_start if noise_scale is None else noise_scale
-    dim_decay = float((basis.folds >= 0).sum()) if dim_decay is None else dim_decay
+    dim_decay = (
+        np.exp(axis_price(basis.hashes[basis.folds >= 0])) if dim_decay is None else dim_decay
+    )
     if not min(noise_shape, noise_scale, tau_rate, dim_decay) > 0:
         raise ValueError("noise_shape, noise_scale, tau_rate and dim_decay must be positive.")
     log_prior = -np.log(dim_decay) * np.arange(d + 1)

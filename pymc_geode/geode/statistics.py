@@ -202,8 +202,8 @@ def best_dimension(
     floor = ROUNDING * length + np.finfo(float).tiny
     free = np.maximum(entries - rows * dims, rows / 2)
     noise = (np.maximum(length - np.append(0, np.cumsum(squares)), 0) + floor) / free
-    log_variances = np.append(0, np.cumsum(np.log((squares + floor) / rows)))
-    score = -0.5 * (rows * log_variances + free * np.log(noise)) - price * dims
+    log_variances = np.append(0, np.cumsum(np.log((squares + floor) / rows / noise[0])))
+    score = -0.5 * (rows * log_variances + free * np.log(noise / noise[0])) - price * dims
     # An axis can only add variance, so the last one used must stand above the noise.
     score[1:][squares / rows <= noise[1:]] = -np.inf
     best = int(np.argmax(score))

@@ -14,7 +14,7 @@ from pymc_geode.geode.statistics import Statistics
 from pymc_geode.graphs import (
     PointFunction,
     carried,
-    constant_value,
+    constant_parameters,
     dependents,
     has_default_transform,
     parameters,
@@ -22,7 +22,7 @@ from pymc_geode.graphs import (
     unwrapped,
     value_of,
 )
-from pymc_geode.steps import ChainBlock, Gibbs, Point, assigned_by_pymc
+from pymc_geode.steps import ChainBlock, Gibbs, assigned_by_pymc
 
 PRIOR_TYPES = (prior.NoiseVarianceRV, prior.DimensionRV, prior.ShrinkageRV, prior.DepthRV)
 # When redrawing every row's gaps would take longer than this, a sweep redraws a share of them.
@@ -37,9 +37,7 @@ class GeodeBlock(ChainBlock):
 
     def __init__(self, model: pm.Model, alpha2: Variable, children: Sequence[Variable]) -> None:
         variables = [unwrapped(variable) for variable in alpha2.owner.inputs]
-        noise, dimension, shrinkage, depth = (
-            [constant_value(param) for param in parameters(rv)] for rv in variables
-        )
+        noise, dimension, shrinkage, depth = map(constant_parameters, variables)
         self.d = d = np.size(depth[1])
         self.prior = np.hstack([*noise[:2], shrinkage[0], dimension[0]])
         self.first = np.hstack(
@@ -56,7 +54,7 @@ class GeodeBlock(ChainBlock):
         prefix = variables[0].name.removesuffix("sigma2")
         self.recorded = [rv.name for rv in variables] + [f"{prefix}alpha2", f"{prefix}u"]
 
-        self.fixed = [Statistics.empty(d)]
+        self.fixed: list[Statistics] = []
         graphs: list[Any] = []
         for child in children:
             mean, axes, *_ = parameters(child)
@@ -79,7 +77,9 @@ class GeodeBlock(ChainBlock):
             self.pooled[3:] += whole @ np.square(part.scores)
             rows = np.flatnonzero(gappy & (part.entries > 0))
             incomplete.append(part if len(rows) == len(gappy) else part.take(rows))
-        self.incomplete = Statistics.join([p for p in incomplete if len(p.entries)] or parts[:1])
+        self.incomplete = Statistics.join(
+            [p for p in incomplete if len(p.entries)] or [Statistics.empty(self.d)]
+        )
         gaps = np.ones(1)
         kernels.density.completion_cost(*self.incomplete, gaps)
         self.share = float(np.clip(GAP_NANOSECONDS / gaps[0], MIN_SHARE, 1))
@@ -160,7 +160,7 @@ class GeodeGibbs(Gibbs):
             return variances == [alpha2, ours[0]] and not parents(model, [mean]) & set(ours)
 
         blocks = []
-        for alpha2, ours in intact_priors(model, variables, prior.SignalVariances, PRIOR_TYPES):  # noqa: B007
+        for alpha2, ours in intact_priors(model, variables, prior.SignalVariances, PRIOR_TYPES):
             children = dependents(model, ours)
             if all(map(conjugate, children)):
                 blocks.append(GeodeBlock(model, alpha2, children))

@@ -169,7 +169,8 @@ def level_graph(cov_level: Any, centres: Any) -> Any:
 
 def kernel_matrices(c: Covariance, regime: Any) -> tuple[Any, Any]:
     """The local and shared kernels (N, N) without white noise, with each row in its own regime."""
-    found, rows = [], pt.arange(regime.shape[0])
+    found: list[Any] = []
+    rows = pt.arange(regime.shape[0])
     for block, matrices in enumerate((c.local, c.shared)):
         variance, rate = c.kernels[regime, 3 * block, None], c.kernels[regime, 3 * block + 1, None]
         if c.local.type.shape[0] != 0:

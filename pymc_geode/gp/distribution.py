@@ -137,7 +137,7 @@ def fixed_columns(p: Parameters, value: Any) -> np.ndarray | None:
     values, mu, scale, loadings = parts
     if any(part is None for part in parts) or p.regressors.type.shape[1] or np.isnan(values).any():
         return None
-    return compress((values - mu) / scale, loadings)  # type: ignore[operator, arg-type]
+    return compress((values - mu) / scale, loadings)
 
 
 def _as_partition(z: Any, regimes: Any, n: int, n_regimes: int) -> Any:
@@ -344,7 +344,7 @@ class MultiOutputGP(pm.Continuous):
             value = value[table.scan.gaps.nonzero()].set(p.unobserved)
         if data is None:
             residual = (refuse_gaps(value) - p.mean()) / p.scale
-            rotation = compact_rotation(constant_value(p.loadings))  # type: ignore[arg-type]
+            rotation = compact_rotation(constant_value(p.loadings))
             data = rotate(residual, p.loadings, pt) if rotation is None else residual @ rotation
         logp = MarginalLikelihood()(*covariance, p.labels, p.level, data, float(d - r))[0]
         return logp - n * pt.log(p.scale).sum()

@@ -1,7 +1,7 @@
 """``fit_gp``: the design, the model and its posterior in one call."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ from pymc_geode.sampling import check_sampling
 
 PREDICTION_ENTRIES = 2e7  # Draws times table entries, for the default number of draws.
 BOUNDARY_NEIGHBOURS = 3
+GAP_WIDENING = 0.4  # Under a half, as part of a gap's variance lies along the loadings.
 
 
 class GPFit(Fit):
@@ -123,9 +124,9 @@ class GPFit(Fit):
             return weight * np.stack([np.ones(mean.shape), mean, variance + mean**2])
 
         # Draws are pooled within each of the two pieces, and the intervals are that mixture's.
-        weight, first, second = sum(self._draws.map(work, positions, "Predicting", place)).reshape(
-            3, 2, -1
-        )
+        weight, first, second = reduce(
+            np.add, self._draws.map(work, positions, "Predicting", place)
+        ).reshape(3, 2, -1)
         mean, second = (moment / np.maximum(weight, 1e-300) for moment in (first, second))
         variance = np.maximum(second - mean**2, 1e-30)
         summary = mixture_summary(weight / len(positions), mean, variance, tail).reshape(
@@ -139,7 +140,9 @@ class GPFit(Fit):
     def _gap_draws(self) -> np.ndarray:
         """Spread out to allow for the error in the loadings, which the model takes as known."""
         draws = self._draws.values.get("y_unobserved", np.empty((len(self._draws), 0)))
-        return draws.mean(axis=0) + np.sqrt(self.design.optimism) * (draws - draws.mean(axis=0))
+        return draws.mean(axis=0) + self.design.optimism**GAP_WIDENING * (
+            draws - draws.mean(axis=0)
+        )
 
     def impute(
         self, *, ci_prob: float | None = None, rows: Any = None, columns: Any = None
@@ -185,7 +188,7 @@ class GPFit(Fit):
             n_bytes, f"Drawing {draws:,} sets of functions", "Lower `draws`, or choose `columns=`."
         )
         rng = np.random.default_rng(random_seed)
-        positions, seed = rng.integers(len(self._draws), size=draws), rng.integers(2**62)
+        positions, seed = rng.integers(len(self._draws), size=draws), int(rng.integers(2**62))
 
         def work(draw: Draw) -> tuple[np.ndarray, ...]:
             own = np.random.default_rng([seed, draw.turn])
@@ -213,7 +216,7 @@ class GPFit(Fit):
         """
         sites, z = self.design.sites, np.atleast_2d(self._draws.labels(slice(None)))
         z = z[:, sites.first_input]
-        others = sites.neighbours[:, :BOUNDARY_NEIGHBOURS].T
+        others: Any = sites.neighbours[:, :BOUNDARY_NEIGHBOURS].T
         others = [np.maximum(np.arange(len(sites.at)) - 1, 0)] if sites.on_a_line else others
         changed = np.any([z != z[:, other] for other in others], axis=0).mean(axis=0)
         return self._by_input(changed[sites.of_input]).rename("change_probability")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pymc_geode.geode.basis import cross_fit_table
-from pymc_geode.geode.statistics import ALL_ROWS, ROUNDING
+from pymc_geode.geode.statistics import ALL_ROWS, ROUNDING, project
 from pymc_geode.gp.locations import rising
 from pymc_geode.inputs import whole_number
 
@@ -14,6 +14,7 @@ MAX_LOADINGS = 64
 BLOCKS = 10  # Neighbouring inputs resemble each other, so folds are runs of them.
 MAX_OPTIMISM = 2.0
 MIN_RELIABILITY = 0.5
+WORTH_ESTIMATING = 1.15  # Equal loadings stay unless they leave this much more held-out variance.
 REWEIGHTING = 0.7  # How far outputs are moved towards equal errors; all the way overfits.
 MAX_REWEIGHTING = 3.0
 
@@ -44,6 +45,11 @@ def _leading_axes(
     if values.shape[1] > len(values):  # Here an axis can be mostly the noise that it was fitted to.
         sound &= squares >= MIN_RELIABILITY * fitted
     count = wanted or min(most, max(1, int(sound.sum())))
+    ones = np.full((values.shape[1], 1), values.shape[1] ** -0.5)
+    rows = project(fitter.table, fitter.table.scan.mean, ones)
+    along_ones = np.square(rows.scores[:, 0] * len(ones) / np.maximum(rows.entries, 1)).sum()
+    if not wanted and count and length - along_ones < WORTH_ESTIMATING * left[count - 1]:
+        count = 0
     shift, axes = route.subspaces({ALL_ROWS: np.arange(values.shape[1])}, count)[ALL_ROWS]
     noise = left[count - 1] / max(values.shape[1] - count, 1)
     shared = 1 - noise / np.maximum(squares[:count], 1.001 * noise)

@@ -148,6 +148,10 @@ def add_gp(design: Design, dims: tuple[Hashable, Hashable]) -> None:
         z = Partition("z", design.x, regimes=design.regimes, dims=dims[0])
     if design.regressors.shape[1]:
         arguments |= {"regressors": design.regressors, "coefficient_sd": design.coefficient_sd}
-    units = {"mu": design.offset, "scale": design.scale, "loadings": design.loadings}
-    data = {"observed": design.table, "gaps": "sample", "dims": dims}
+    units: dict[str, Any] = {
+        "mu": design.offset,
+        "scale": design.scale,
+        "loadings": design.loadings,
+    }
+    data: dict[str, Any] = {"observed": design.table, "gaps": "sample", "dims": dims}
     MultiOutputGP("y", design.x, z, **arguments, **units, **data)

@@ -104,7 +104,9 @@ def predict_draw(
     kernels = solver.covariance.kernels[solver.labels[n_fitted:] % len(solver.covariance.kernels)]
     white = solver.loadings**2 @ solver.covariance.weights[2]
     total = found.variance[n_fitted:].clip(0) + kernels[:, SHARED_WHITE, None] * white
-    total += noise * kernels[:, NOISE, None]
+    # Error in the loadings shows as more variance in each output's own process and noise.
+    extra, own = place.design.optimism - 1, solver.smooth_local(padded[:, :1], variance=True)
+    total += extra * own.variance[n_fitted:].clip(0) + (1 + extra) * noise * kernels[:, NOISE, None]
     mean, variance = np.empty((2, 2, n, residual.shape[1]))
     mean[0], variance[0] = found.mean[n_fitted : n_fitted + n], total[:n]
     mean[1], variance[1] = _new_piece(solver, pull, level, noise)

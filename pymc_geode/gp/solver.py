@@ -90,7 +90,7 @@ class Solver:
     def _smooth(self, data: np.ndarray, weights: np.ndarray, variance: bool = False) -> Smoothed:
         if self.observed is not None:
             data = np.where(self.observed[:, None], data, np.nan)
-        out = Smoothed(*np.zeros((3, *data.shape)), np.zeros(data.shape if variance else 0))
+        out = Smoothed._make([*np.zeros((3, *data.shape)), np.zeros(data.shape if variance else 0)])
         if kernels.gp.smooth(*self.covariance._replace(weights=weights), self.labels, data, *out):
             raise np.linalg.LinAlgError("The GP's covariance is not positive definite.")
         return out

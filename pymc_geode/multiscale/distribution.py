@@ -61,7 +61,7 @@ def _symbolic_pairs(tree: Tree, value: Any) -> Pairs:
             pad = [(0, 0), (0, extra), (0, 0)][: stored.ndim]
             stored = pt.as_tensor(np.pad(stored, pad, constant_values=-(i < 2)))[source]
             parts[i] = pt.where(pt.shape_padright(source >= 0, stored.ndim - 1), stored, parts[i])
-    return Pairs(*parts, Statistics.empty(fixed.detail.scores.shape[1]))  # type: ignore[call-arg]
+    return Pairs.of(parts, Statistics.empty(fixed.detail.scores.shape[1]))
 
 
 def pairs_for(tree: Tree, value: Any) -> Pairs:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import expit
 
+from pymc_geode.geode.basis import Basis, axis_price
 from pymc_geode.geode.predict import Variances
-from pymc_geode.geode.statistics import ALL_ROWS, Projection, estimate, in_row_order
+from pymc_geode.geode.statistics import ALL_ROWS, estimate, in_row_order
 from pymc_geode.multiscale.bands import band_edges, band_estimates
 from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace, roughly_complete
 from pymc_geode.runtime import parallel_map
@@ -60,15 +61,14 @@ class Grower:
 
     def __init__(
         self,
-        held_out: Sequence[Projection],
+        basis: Basis,
         coordinates: dict[int, np.ndarray],
-        folds: np.ndarray,
         max_dim: int,
         borrowed: float,
     ) -> None:
-        self.coordinates, self.folds = coordinates, folds
+        self.coordinates, self.folds, self.hashes = coordinates, basis.folds, basis.hashes
         self.max_dim, self.borrowed = max_dim, borrowed
-        self.held_out = [part for part in held_out if part.entries.any()]
+        self.held_out = [part for part in basis.projections(basis.table) if part.entries.any()]
         if any(part.gaps.nnz for part in self.held_out):
             _, sigma2, u = estimate(in_row_order(self.held_out))
             root = Variances(sigma2 * (1 / u[None] - 1), np.array([sigma2]), np.ones(1))
@@ -98,12 +98,12 @@ class Grower:
         for part in self.held_out:
             views.append(subspaces[part.fold].view(part.take(np.flatnonzero(member[part.rows]))))
         own = in_row_order(views)
-        present = np.count_nonzero(subspaces[ALL_ROWS].spread)
-        used, sigma2, u = band_estimates(own, present)
+        present = int(np.count_nonzero(subspaces[ALL_ROWS].spread))
+        used, sigma2, u = band_estimates(own, present, axis_price(self.hashes[rows]))
         # Rows that coincide would otherwise make a spike of unbounded density.
         sigma2 = max(sigma2, 0.05 * parent.node.sigma2) if parent else sigma2
         edges = band_edges(rank)
-        bands = max(1, min(used + SPARE_BANDS, np.searchsorted(edges, present, "right") - 1))
+        bands = max(1, min(used + SPARE_BANDS, int(np.searchsorted(edges, present, "right")) - 1))
         subspaces = {split: found.leading(edges[bands]) for split, found in subspaces.items()}
         scale = parent.node.scale + 1 if parent else 0
         node = Node(-1, scale, rows, subspaces[ALL_ROWS], used, sigma2, u[:bands])

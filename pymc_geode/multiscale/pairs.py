@@ -1,6 +1,6 @@
 """Rows paired with the nodes that could hold them: all that the mixture's likelihood needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -32,9 +32,14 @@ class Pairs(NamedTuple):
     squares: Any  # (n, C, bands) squared scores, summed by band
     detail: Statistics  # on axes padded to the greatest rank
 
+    @classmethod
+    def of(cls, arrays: Iterable[Any], detail: Statistics) -> "Pairs":
+        """From the six arrays in order."""
+        return cls._make([*arrays, detail])
+
     def take(self, rows: np.ndarray) -> "Pairs":
         """Some of the rows."""
-        return Pairs(*(part[rows] for part in self[:6]), self.detail)  # type: ignore[call-arg]
+        return Pairs.of((part[rows] for part in self[:6]), self.detail)
 
     @staticmethod
     def join(parts: Sequence["Pairs"]) -> "Pairs":
@@ -47,10 +52,10 @@ class Pairs(NamedTuple):
             pad = [(0, 0), (0, width - part.node.shape[1]), (0, 0)]
             fills = (-1, -1, 0, 0, 0, 0)
             padded.append(
-                [np.pad(a, pad[: a.ndim], constant_values=v) for a, v in zip(part, fills)]
+                [np.pad(a, pad[: a.ndim], constant_values=v) for a, v in zip(part[:6], fills)]
             )
         detail = Statistics.join([part.detail for part in parts])
-        return Pairs(*map(np.concatenate, zip(*padded)), detail)  # type: ignore[call-arg]
+        return Pairs.of(map(np.concatenate, zip(*padded)), detail)
 
 
 def row_chunks(tree: Tree, rows: Projection, draws: int) -> list[Projection]:

@@ -15,7 +15,7 @@ from pymc_geode.geode.step import intact_priors
 from pymc_geode.graphs import (
     PointFunction,
     carried,
-    constant_value,
+    constant_parameters,
     dependents,
     parameters,
     value_of,
@@ -24,7 +24,7 @@ from pymc_geode.multiscale import prior
 from pymc_geode.multiscale.distribution import MultiscaleGeodeRV, pairs_for
 from pymc_geode.multiscale.pairs import Pairs
 from pymc_geode.multiscale.tree import Tree
-from pymc_geode.steps import ChainBlock, Gibbs, Point, assigned_by_pymc
+from pymc_geode.steps import ChainBlock, Gibbs, assigned_by_pymc
 
 PRIOR_TYPES = (
     prior.StickRV,
@@ -50,9 +50,7 @@ class MultiscaleBlock(ChainBlock):
     ) -> None:
         self.tree: Tree = carried(parameters(children[0])[0])
         tree = self.tree
-        stop, right, level, noise, u, used = (
-            [constant_value(param) for param in parameters(rv)] for rv in variables
-        )
+        stop, right, level, noise, u, used = map(constant_parameters, variables)
         relative, centres = prior.noise_centres(tree)
         self.structure = (
             np.stack([np.append(tree.parent, 0), np.append(tree.scale, 0), tree.first_band]),
@@ -88,7 +86,7 @@ class MultiscaleBlock(ChainBlock):
         return block
 
     def _pool(self, values: Sequence[np.ndarray]) -> None:
-        moving = [Pairs(*values[i : i + 6], self.no_detail) for i in range(0, len(values), 6)]  # type: ignore[call-arg]
+        moving = [Pairs.of(values[i : i + 6], self.no_detail) for i in range(0, len(values), 6)]
         pairs = Pairs.join(self.fixed + moving)
         self.pairs = pairs = pairs.take(np.flatnonzero(pairs.entries[:, 0] > 0))
         sweep = (pairs.node >= 0).sum() * (15 + pairs.squares.shape[2] / 3) + 90 * len(self.state)
@@ -99,8 +97,8 @@ class MultiscaleBlock(ChainBlock):
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
         state = self.first.copy()
-        sticks = slice(0, self.parts[1].stop)
-        state[sticks] += rng.uniform(-1, 1, sticks.stop)
+        sticks = 2 * self.tree.n_nodes
+        state[:sticks] += rng.uniform(-1, 1, sticks)
         return state
 
     def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:
@@ -108,9 +106,9 @@ class MultiscaleBlock(ChainBlock):
         kernels.density.multiscale_sweeps(rng, *self.structure, *rows, self.thin, self.state, trace)
 
     def draws(self, trace: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-        backwards = expit, expit, np.exp, np.exp, expit, lambda used: used.astype(int)
+        backwards: Any = expit, expit, np.exp, np.exp, expit, lambda used: used.astype(int)
         values = [back(trace[..., part]) for back, part in zip(backwards, self.parts)]
-        weights = prior.stick_weights(self.tree, *values[:2], np)
+        weights = prior.stick_weights(self.tree, values[0], values[1], np)
         derived = {"weight": weights, "alpha2": prior.band_variances(self.tree, *values[3:])}
         derived |= prior.summaries(self.tree, weights, values[5], np)
         prefix = self.recorded[0].removesuffix("stop")

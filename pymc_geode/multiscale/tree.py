@@ -244,7 +244,7 @@ def fit_tree(
             split = _cut_graph(points, folds >= 0, leaf, max_depth, random_seed)
         rank = max(1, min(max_dim or frame, fitter.n_varying - 1))
         borrowed = BORROWED_PER_AXIS * max(supported, 1)
-        grower = Grower(basis.projections(basis.table), coordinates, folds, rank, borrowed)
+        grower = Grower(basis, coordinates, rank, borrowed)
         branches = grower.grow(split, prune and paths is None)
     scored = sorted(set(coordinates) - {ALL_ROWS})
     limit = rank if rank < min(basis.max_dim, fitter.n_varying - 1) else None

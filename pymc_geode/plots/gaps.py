@@ -71,24 +71,25 @@ def plot_imputation(
     if not counts.any():
         raise ValueError("The data has no gaps to show.")
     chosen = np.argsort(-counts, kind="stable")[
-        : min(np.count_nonzero(counts), SHOWN * (1 + bool(image_shape)))
+        : min(int(np.count_nonzero(counts)), SHOWN * (1 + bool(image_shape)))
     ]
     chosen = chosen if labels is None else table.locate(axis, labels)
     mask = np.isin(np.arange(len(index)), chosen)
+    count = int(mask.sum())
     subset = {("rows", "columns")[axis]: mask} | ({} if Y_new is None else {"Y_new": Y_new})
     filled = [
         v.values.T if axis else v.values for v in fit.impute(ci_prob=ci_prob, **subset).values()
     ]
     if image_shape:
         collection, axes = panels(
-            3 * mask.sum(), mask.sum(), (1.3, 1.3 * image_shape[0] / image_shape[1]), figure_kwargs
+            3 * count, count, (1.3, 1.3 * image_shape[0] / image_shape[1]), figure_kwargs
         )
         _images(axes, image_shape, *filled[:2])
         return collection
-    collection, axes = panels(mask.sum(), 1, (9, 1.9), figure_kwargs)
+    collection, axes = panels(count, 1, (9, 1.9), figure_kwargs)
     at, order = horizontal(fit) if axis else (np.arange(table.shape[1]), slice(None))
     for panel, label, *parts in zip(axes, index[mask], *filled):
-        first = max(0, np.argmax(parts[1] > 0) - 10)
+        first = max(0, int(np.argmax(parts[1] > 0)) - 10)
         shown = order if axis or len(at) <= 2 * WINDOW else slice(first, first + WINDOW)
         _series(panel, at[shown], *(part[shown] for part in parts))
         panel.set_title(literal(label), loc="left", fontsize="medium")

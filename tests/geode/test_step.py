@@ -1,5 +1,4 @@
-import pickle
-
+import cloudpickle
 import numpy as np
 import pymc as pm
 import pytest
@@ -60,7 +59,7 @@ def test_joint_distribution(gaps):
 
 
 def test_joint_distribution_notices_a_dropped_term():
-    assert max(joint_distribution_scores(0, broken=True)) > 8
+    assert np.nanmax(joint_distribution_scores(0, broken=True)) > 8
 
 
 @pytest.mark.parametrize("gaps", [0, 0.3])
@@ -114,7 +113,10 @@ def test_two_blocks_give_the_same_draws_however_they_are_run():
 
 def test_the_step_is_small_and_leaves_other_models_alone():
     wide = low_rank(50, 5000, [1])
-    assert len(pickle.dumps(pmg.GeodeGibbs(model=pmg.fit_geode(wide, 3, draws=10).model))) < 20_000
+    assert (
+        len(cloudpickle.dumps(pmg.GeodeGibbs(model=pmg.fit_geode(wide, 3, draws=10).model)))
+        < 20_000
+    )
     with pm.Model() as model:
         pm.InverseGamma("sigma2", 2, 1)
     assert list(pm.sampling.mcmc.assign_step_methods(model)[1]) == [pm.NUTS]

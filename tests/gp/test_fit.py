@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -45,7 +47,10 @@ def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     both, offsets = np.r_[x, new], np.tile(fit.design.offset, 11)
     cov = dense_covariance(fit, both, both > 4)
     mean, spread = conditional(np.r_[Y.ravel(), np.full(9, np.nan)], offsets, cov)
+    widened = fit.predict(new)
+    fit.design = replace(fit.design, optimism=1.0)
     found = fit.predict(new)
+    assert (widened["sd"] >= found["sd"]).all()
     np.testing.assert_allclose(found["mean"].values.ravel(), mean, rtol=1e-4)
     np.testing.assert_allclose(found["sd"].values.ravel() ** 2, spread.diagonal(), rtol=1e-4)
     deleted = [

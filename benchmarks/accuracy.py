@@ -1,0 +1,222 @@
+"""Errors, coverage and convergence on real data, with defaults.
+
+python benchmarks/accuracy.py DATA_FOLDER [rows] [images] [gaps] [series] [changes] [space]
+"""
+
+import json
+import sys
+
+import numpy as np
+import pandas as pd
+import ruptures
+from common import QUIET, coverage, hide, hide_runs, load, row, split_rows, timed
+from sklearn.covariance import ledoit_wolf_shrinkage
+from sklearn.datasets import load_digits
+from sklearn.experimental import enable_iterative_imputer  # noqa: F401
+from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+from sklearn.impute import IterativeImputer, KNNImputer
+
+import pymc_geode as pmg
+
+FOLDER = sys.argv[1]
+
+
+def rmse(found, truth, where=..., unit=1.0):
+    return float(np.sqrt(np.mean(((np.asarray(found) - truth) / unit)[where] ** 2)))
+
+
+def rhat(fit):
+    return f"{max(r for r, _ in fit._convergence.values()):.3f}"
+
+
+def ledoit_wolf(train, test, gappy):
+    """Its error and log density, through the low-rank form of its covariance."""
+    mean, shrinkage = train.mean(axis=0), ledoit_wolf_shrinkage(train)
+    _, roots, axes = np.linalg.svd(train - mean, full_matrices=False)
+    W, noise = (
+        axes.T * roots * np.sqrt((1 - shrinkage) / len(train)),
+        shrinkage * train.var(axis=0).mean(),
+    )
+    gram, errors, rows = W.T @ W + noise * np.eye(len(roots)), [], test - mean
+    for y, gap in zip(rows, np.isnan(gappy)):
+        errors.extend(
+            W[gap] @ np.linalg.solve(gram - W[gap].T @ W[gap], W[~gap].T @ y[~gap]) - y[gap]
+        )
+    quadratic = (
+        ((rows**2).sum() - (rows @ W * np.linalg.solve(gram, (rows @ W).T).T).sum())
+        / noise
+        / len(rows)
+    )
+    logp = -0.5 * (
+        quadratic + len(mean) * np.log(2 * np.pi * noise) + np.linalg.slogdet(gram / noise)[1]
+    )
+    return float(np.abs(errors).mean()), float(logp)
+
+
+def score(fit, test, gappy):
+    seconds, filled = timed(lambda: fit.impute(gappy, ci_prob=0.95))
+    error = float(np.abs(filled["mean"].values - test)[np.isnan(gappy)].mean())
+    return seconds, (error, float(fit.logpdf(test).mean()), coverage(filled, test, np.isnan(gappy)))
+
+
+def rows():
+    row("data", "dimension", "error", "log density", "coverage")
+    for name, n in {"nci60": 48, "golub": 28, "gasoline": 45}.items():
+        train, *test = split_rows(load(FOLDER, name, "X"), n)
+        fit = pmg.fit_geode(train, **QUIET)
+        row(name, fit.intrinsic_dim, *score(fit, *test)[1])
+
+
+def images():
+    row(
+        "data",
+        "error",
+        "log density",
+        "coverage",
+        "R-hat",
+        "fit (s)",
+        "impute (s)",
+        "Ledoit-Wolf error",
+        "density",
+    )
+    for name, n in {
+        "frey_faces": 1000,
+        "coil20": 1000,
+        "olivetti_faces": 300,
+        "digits": 1000,
+    }.items():
+        train, test, gappy = split_rows(
+            load_digits().data if name == "digits" else load(FOLDER, name, "X"), n
+        )
+        seconds, fit = timed(lambda train=train: pmg.fit_multiscale(train, **QUIET))
+        imputing, scores = score(fit, test, gappy)
+        row(name, *scores, rhat(fit), seconds, imputing, *ledoit_wolf(train, test, gappy))
+        if name == "frey_faces":
+            row(
+                "lower half hidden",
+                *score(fit, test, np.where(np.arange(560) < 280, test, np.nan))[1],
+            )
+
+
+def peers(Y):
+    imputers = [KNNImputer(), *([IterativeImputer(random_state=0)] if Y.shape[1] < 200 else [])]
+    return [imputer.fit_transform(Y) for imputer in imputers]
+
+
+def gaps():
+    row(
+        "data, 20% hidden", "RMSE", "coverage", "R-hat", "seconds", "KNNImputer", "IterativeImputer"
+    )
+    for name in ("mice_protein", "nci60", "olivetti_faces"):
+        X = load(FOLDER, name, "X")
+        Y = hide(X, 0.2)
+        hidden, (seconds, fit) = (
+            np.isnan(Y) & ~np.isnan(X),
+            timed(lambda Y=Y: pmg.fit_geode(Y, **QUIET)),
+        )
+        filled, others = fit.impute(ci_prob=0.95), [rmse(found, X, hidden) for found in peers(Y)]
+        row(
+            name,
+            rmse(filled["mean"], X, hidden),
+            coverage(filled, X, hidden),
+            rhat(fit),
+            seconds,
+            *others,
+        )
+
+
+def series():
+    row(
+        "data",
+        "RMSE",
+        "coverage",
+        "R-hat",
+        "seconds",
+        "interpolation",
+        "KNNImputer",
+        "IterativeImputer",
+    )
+    for name in (
+        "dc_crime_monthly",
+        "eeg_seizure_bandpower",
+        "canadian_weather",
+        "us_state_unemployment",
+    ):
+        truth = load(FOLDER, name, "Y")
+        Y = hide_runs(truth)
+        seconds, fit = timed(lambda Y=Y: pmg.fit_gp(np.arange(len(Y)), Y, **QUIET))
+        filled, line = fit.impute(ci_prob=0.95), pd.DataFrame(Y).interpolate(limit_direction="both")
+        errors = [
+            rmse(f, truth, np.isnan(Y), truth.std(axis=0))
+            for f in (filled["mean"], line, *peers(Y))
+        ]
+        row(name, errors[0], coverage(filled, truth, np.isnan(Y)), rhat(fit), seconds, *errors[1:])
+    row("crime forecast", "RMSE", "coverage", "seasonal naive", "last year's mean")
+    Y = load(FOLDER, "dc_crime_monthly", "Y")
+    for n in (24, 48):
+        found = pmg.fit_gp(np.arange(n), Y[:n], period=12, **QUIET).predict(
+            np.arange(n, n + 12), ci_prob=0.95
+        )
+        truth, last = Y[n : n + 12], Y[n - 12 : n]
+        row(
+            2017 + n // 12,
+            rmse(found["mean"], truth),
+            coverage(found, truth, ...),
+            rmse(last, truth),
+            rmse(last.mean(axis=0), truth),
+        )
+
+
+def f1(found, annotations, margin=5):
+    """Precision against all annotators together, and mean recall. The start counts as a change."""
+
+    def hits(truth):
+        left = {0, *found}
+        for point in sorted({0, *truth}):
+            left -= set(
+                sorted((f for f in left if abs(f - point) <= margin), key=lambda f: abs(f - point))[
+                    :1
+                ]
+            )
+        return len({0, *found}) - len(left)
+
+    precision = hits(set().union(*annotations)) / len({0, *found})
+    recall = np.mean([hits(truth) / len({0, *truth}) for truth in annotations])
+    return float(2 * precision * recall / (precision + recall))
+
+
+def changes():
+    for name in ("dc_crime_monthly", "eeg_seizure_bandpower", "tcpd_run_log"):
+        Y = load(FOLDER, name, "Y")
+        seconds, fit = timed(lambda Y=Y: pmg.fit_gp(np.arange(len(Y)), Y, **QUIET))
+        chance = fit.change_probability().values
+        likely = {int(i): round(float(chance[i]), 2) for i in np.flatnonzero(chance > 0.5)}
+        louder = np.flatnonzero(np.diff(fit.regime_probability().values.argmax(axis=1))) + 1
+        row(name, seconds, f"R-hat {rhat(fit)}", f"changes {likely}", f"regime switches {louder}")
+    annotations = json.loads(
+        str(np.load(f"{FOLDER}/tcpd_run_log.npz")["annotations_json"])
+    ).values()
+    pelt = ruptures.Pelt("l2", jump=1).fit(Y / Y.std(axis=0)).predict(pen=2 * np.log(len(Y)))[:-1]
+    row("run log F1", f1(list(likely), annotations), "PELT", f1(pelt, annotations))
+
+
+def space():
+    x, Y, train = (load(FOLDER, "jura", key) for key in ("coords_km", "Y", "is_train"))
+    train, unit = train > 0, Y.std(axis=0)
+    seconds, fit = timed(lambda: pmg.fit_gp(x[train], Y[train], **QUIET))
+    kernel = kernels.ConstantKernel() * kernels.Matern(nu=1.5) + kernels.WhiteKernel(0.3)
+    each = [
+        GaussianProcessRegressor(kernel, normalize_y=True).fit(x[train], y).predict(x[~train])
+        for y in Y[train].T
+    ]
+    ours, theirs = (
+        rmse(found, Y[~train], unit=unit)
+        for found in (fit.predict(x[~train])["mean"], np.transpose(each))
+    )
+    row("jura", ours, f"R-hat {rhat(fit)}", seconds, "one GP per metal", theirs)
+
+
+if __name__ == "__main__":
+    SUITES = {suite.__name__: suite for suite in (rows, images, gaps, series, changes, space)}
+    for suite in sys.argv[2:] or SUITES:
+        SUITES[suite]()
