@@ -123,7 +123,7 @@ INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *ou
         Lanes d_bar = -0.5 * (run->count * inverse + inner(g_bar, w, s)), rate_slope[2] = {ZERO, ZERO};
         if (out && !q) {
             Lanes left = pick(g, m, blocks);
-            FOR(i, s) left += 2 * g[i] * inner(A + i * s, g, s);
+            FOR(i, s) left -= 2 * g[i] * inner(A + i * s, g, s);
             out->variance[n] = inverse > ZERO ? -2 * d_bar : left;
         }
         FOR(k, q) {

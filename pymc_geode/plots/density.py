@@ -29,9 +29,10 @@ def plot_dimension(fit: Any, *, ci_prob: float | None = None, figure_kwargs: Any
     left.locator_params(axis="x", integer=True)
 
     low, high = np.quantile(root.sigma2[:, None] / root.u, [tail, 1 - tail], axis=0)
-    rows = fit.basis.training_statistics
-    seen = rows.entries.mean() / fit.table.shape[1]  # Gaps scale a score down by this share.
-    held_out = np.square(rows.scores).mean(axis=0) / seen**2 - root.sigma2.mean() * (1 / seen - 1)
+    pooled, rows = root.pooled(), fit.basis.training_statistics
+    u = np.append(pooled.u, np.ones(fit.basis.max_dim - pooled.u.size))
+    _, _, scores, spread = rows.moments(u, pooled.sigma2[0])  # Their expectation, given any gaps.
+    held_out = (scores**2 + pooled.sigma2 * spread).mean(axis=0)
     right.plot(
         1 + np.arange(len(held_out)), held_out, ".", color="0.3", ms=4, label="held-out rows"
     )

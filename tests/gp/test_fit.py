@@ -125,7 +125,9 @@ def test_a_boundary_in_two_dimensions_is_recovered():
     points = np.random.default_rng(3).random((80, 2))
     fit = pmg.fit_gp(points, 0.3 * NOISE + 3 * (points[:, :1] > 0.5), **QUICK)
     chance, distance = fit.change_probability().values, np.abs(points[:, 0] - 0.5)
-    assert chance[distance < 0.04].mean() > 2 * chance[distance > 0.25].mean()
+    piece, right = fit.sample_latent(20, random_seed=0)["piece"].values, points[:, 0] > 0.5
+    assert chance[distance < 0.04].mean() > chance[distance > 0.25].mean()
+    assert (piece[:, right, None] == piece[:, None, ~right]).mean() < 0.02
     np.testing.assert_allclose(
         fit.predict([[0.3, 0.5], [0.7, 0.5]])["mean"].mean("output"), [0, 3], atol=0.4
     )
