@@ -20,7 +20,7 @@ from pymc_geode.runtime import n_threads, progress, serial_blas
 from pymc_geode.steps import Point
 
 TUNE = 300
-ROUNDS = 8  # Of Gibbs sweeps and then an ascent.
+ROUNDS = 12  # Of Gibbs sweeps and then an ascent.
 SWEEPS = 12
 REGIME_EVIDENCE = 10.0  # The log Bayes factor that a second regime must earn.
 MIN_REGIME_INPUTS = 20

@@ -30,6 +30,9 @@ from pymc_geode.steps import Block, Gibbs, Point, assigned_by_pymc
 CELL_MOVES = 6
 LINE_MOVES = 2
 GENERAL_MOVES = 12
+# On small tables a draw of the cuts costs far less than NUTS's step, so it is repeated.
+REDRAWN_ENTRIES = 50_000
+MAX_REDRAWS = 4
 
 
 def is_gp(model: pm.Model, variable: Variable) -> bool:
@@ -127,9 +130,11 @@ class CollapsedBlock(PartitionBlock):
         if not self.sites.on_a_line:
             return local_moves(rng, marks, self.sites, self.regimes, score, CELL_MOVES)
         alone = level(0 * solver.labels).copy()
-        proposal, held = self.cuts.draw(rng, marks, likelihood, alone[0, 0])
         if not self.level:
-            return proposal
+            for _ in range(int(np.clip(REDRAWN_ENTRIES // data.size, 1, MAX_REDRAWS))):
+                marks = self.cuts.draw(rng, marks, likelihood, alone[0, 0])[0]
+            return marks
+        proposal, held = self.cuts.draw(rng, marks, likelihood, alone[0, 0])
 
         # The draw took the levels as independent: accept each stretch by what that left out.
         def correction(marks: np.ndarray) -> float:
