@@ -178,6 +178,8 @@ class PointFunction:
 
     def __init__(self, model: pm.Model, outputs: Sequence[Any], *extra: Variable) -> None:
         outputs = model.replace_rvs_by_values([pt.as_tensor(output) for output in outputs])
+        self.constants = [constant_value(output) for output in outputs]  # These need no copying.
+        outputs = [output for output, known in zip(outputs, self.constants) if known is None]
         roots = [v for v in ancestors(outputs) if v.owner is None]
         inputs = [value for value in model.value_vars if value in roots]
         self.names = [value.name for value in inputs]
@@ -193,5 +195,7 @@ class PointFunction:
         arguments = [*(point[name] for name in self.names), *extra]
         inputs = arguments + [variable.container.storage[0] for variable in self.shared]
         if self.seen is None or any(now is not then for now, then in zip(inputs, self.seen)):
-            self.seen, self.values = inputs, self.function(*arguments)
+            found = iter(self.function(*arguments))
+            self.values = [next(found) if known is None else known for known in self.constants]
+            self.seen = inputs
         return self.values

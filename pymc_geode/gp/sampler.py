@@ -52,6 +52,14 @@ class Mode:
         mode._climb(rng)
         return mode
 
+    def ascend(self, iterations: int) -> None:
+        """Move the hyperparameters towards their mode, given the rest of the point."""
+        self.density.set_extra_values(self.point)
+        start = self.point["theta"]
+        box = np.column_stack([start - 4, start + 4])
+        found = minimize(self._cost, start, jac=True, bounds=box, options={"maxiter": iterations})
+        self.point, self.logp = self.point | {"theta": found.x}, -found.fun
+
     def _climb(self, rng: np.random.Generator) -> None:
         rounds = ROUNDS if self.steps else 1
         for step in self.steps:
@@ -60,17 +68,11 @@ class Mode:
             for done in range(1, rounds + 1):
                 for step in self.steps * SWEEPS:
                     self.point = step.step(self.point)[0]
-                self.density.set_extra_values(self.point)
-                start, limit = self.point["theta"], {"maxiter": 12 if done < rounds else 100}
-                box = np.column_stack([start - 4, start + 4])
-                found = minimize(self._cost, start, jac=True, bounds=box, options=limit)
-                self.point, self.logp = self.point | {"theta": found.x}, -found.fun
+                self.ascend(12 if done < rounds else 100)
                 report(done)
+        at = self.point["theta"]
         # Laplace's approximation, no wider in any direction than the priors.
-        rows = [
-            self._cost(found.x + h)[1] - self._cost(found.x - h)[1]
-            for h in 1e-3 * np.eye(len(start))
-        ]
+        rows = [self._cost(at + h)[1] - self._cost(at - h)[1] for h in 1e-3 * np.eye(len(at))]
         curvature, directions = np.linalg.eigh((np.array(rows) + np.transpose(rows)) / 4e-3)
         self.covariance = directions / np.maximum(np.abs(curvature), 0.6) @ directions.T
 
@@ -127,7 +129,9 @@ def find_mode(
             return Mode(design, model, start).climbed(start, rng)
         start["z"] = start.get("z", np.zeros(len(design.x))).astype(model["z"].dtype)
         base = Mode(design, model, start)
-        first = base.climbed(start, rng)
+        if design.regimes == 1:  # Under poor hyperparameters, cutting everywhere would seem best.
+            base.ascend(30)
+        first = base.climbed(base.point, rng)
         second = base.climbed(_fragmented(design, first.point), rng)
         return max(first, second, key=lambda mode: mode.evidence)
 

@@ -107,6 +107,22 @@ static void update_sticks(Random rng, Mixture *m, double *reach, double stop_pri
     break_sticks(m, stop, right);
 }
 
+/* Alternate allocations and weights under fixed densities. Where nodes overlap these mix the
+ * slowest, and they cost little beside the densities. `before` is room for T numbers. */
+static void reweigh(Random rng, Mixture *m, Ints node, const Index *listed, double *odds, Reals prior,
+                    double *stop, double *right, double *reach, double *before) {
+    FOR(round, 3) {
+        clear(reach, m->count), copy(before, m->log_weight, m->count);
+        FOR(i, node.rows) {
+            Index first = i * node.columns;
+            reach[node.at[first + (listed[i] > 1 ? choose(rng, odds + first, listed[i]) : 0)]] += 1;
+        }
+        update_sticks(rng, m, reach, prior.at[0], prior.at[1], stop, right);
+        FOR(t, m->count) before[t] = exp(fmin(m->log_weight[t] - before[t], 200));
+        FOR(i, node.rows) FOR(k, listed[i]) odds[i * node.columns + k] *= before[node.at[i * node.columns + k]];
+    }
+}
+
 /* Run `thin` sweeps per row of `trace`, which receives the state after them.
  *
  * tree (3, T + 1): each node's parent, scale and first band.
@@ -133,6 +149,7 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
                  new_conditional(scratch, d, detail_count.rows > 0)};
     double *log_u = NEW(double, B), *shape = NEW(double, B), *band_squares = NEW(double, B);
     double *odds = NEW(double, node.rows * node.columns), *reach = NEW(double, T), *by_scale = NEW(double, 2 * L);
+    double *before = NEW(double, T);
     Index *listed = NEW(Index, node.rows);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, node.rows) FOR(k, node.columns) listed[i] += node.at[i * node.columns + k] >= 0;
@@ -148,6 +165,7 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
     weigh_pairs(&m, &pairs, listed, odds);
     FOR(draw, trace.rows) {
         FOR(sweep, thin) {
+            reweigh(rng, &m, node, listed, odds, prior, stop, right, reach, before);
             clear(band_squares, B), clear(by_scale, 2 * L);
             FOR(t, T) m.totals[t] = (Totals){0, 0, 0, band_squares + m.first_band[t]};
             FOR(i, node.rows) {

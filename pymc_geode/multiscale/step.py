@@ -89,7 +89,7 @@ class MultiscaleBlock(ChainBlock):
         moving = [Pairs.of(values[i : i + 6], self.no_detail) for i in range(0, len(values), 6)]
         pairs = Pairs.join(self.fixed + moving)
         self.pairs = pairs = pairs.take(np.flatnonzero(pairs.entries[:, 0] > 0))
-        sweep = (pairs.node >= 0).sum() * (15 + pairs.squares.shape[2] / 3) + 90 * len(self.state)
+        sweep = (pairs.node >= 0).sum() * (30 + pairs.squares.shape[2] / 3) + 90 * len(self.state)
         sweep += 300 * len(pairs.detail.entries) + 2 * pairs.detail.hidden.size
         budget = DRAW_NANOSECONDS * (4 if pairs.squares.shape[2] <= FEW_BANDS else 1)
         self.thin = int(np.clip(budget // sweep, 1, MAX_THIN))

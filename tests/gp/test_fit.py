@@ -86,6 +86,13 @@ def test_a_shared_step_is_found_among_shuffled_dates():
     assert np.isfinite(fit.loo().elpd)
 
 
+def test_many_outputs_do_not_shatter_the_partition():
+    rng = np.random.default_rng(0)
+    Y = np.outer(3.0 * (X[:40] >= 25), rng.uniform(0.5, 1.5, 600)) + rng.standard_normal((40, 600))
+    chance = pmg.fit_gp(X[:40], Y, **QUICK).change_probability()
+    assert list(np.flatnonzero(chance > 0.5)) == [25]
+
+
 def test_a_change_in_variance_alone_is_a_regime():
     fit = pmg.fit_gp(X, NOISE * np.where(X >= 40, 3, 1)[:, None], **QUICK)
     assert fit.change_probability()[38:43].sum() > 0.8
