@@ -35,7 +35,7 @@ class Piecewise(pm.gp.cov.Covariance):
         labels = pt.as_tensor(z)
         member = pt.eq(labels[:, None], labels)
         first = pt.eq(member.argmax(axis=1), np.arange(len(self.x)))
-        self.piece = (pt.cumsum(first) - 1)[member.argmax(axis=1)]
+        self.piece = (pt.cumsum(first.astype("int64")) - 1)[member.argmax(axis=1)]
         member = member[first.nonzero()[0]].astype(float)
         self.levels = cov_level(member @ self.x / member.sum(axis=1, keepdims=True))
         self.cov_local = cov_local

@@ -187,15 +187,18 @@ class PointFunction:
         self.function: Callable[..., Any] = pm.compile(
             [*inputs, *extra], outputs, mode=INTERPRETED, on_unused_input="ignore", trust_input=True
         )
-        self.seen: list[Any] | None = None
+        self.contents: list[bytes] | None = None
+        self.data: list[np.ndarray] = []
         self.values: list[np.ndarray] = []
 
     def __call__(self, point: dict[str, np.ndarray], *extra: np.ndarray) -> list[np.ndarray]:
         """The same list object for as long as nothing has changed."""
         arguments = [*(point[name] for name in self.names), *extra]
-        inputs = arguments + [variable.container.storage[0] for variable in self.shared]
-        if self.seen is None or any(now is not then for now, then in zip(inputs, self.seen)):
+        # A worker process reuses its point's arrays, so only their contents tell of a change.
+        contents = [np.asarray(argument).tobytes() for argument in arguments]
+        data = [variable.container.storage[0] for variable in self.shared]
+        if contents != self.contents or any(now is not then for now, then in zip(data, self.data)):
             found = iter(self.function(*arguments))
             self.values = [next(found) if known is None else known for known in self.constants]
-            self.seen = inputs
+            self.contents, self.data = contents, data
         return self.values

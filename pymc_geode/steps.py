@@ -36,7 +36,7 @@ class ChainBlock(Block):
     discrete: int  # Which variable holds integers.
     cost: float  # Of a sweep, in nanoseconds, roughly.
     state: np.ndarray
-    latest: list[np.ndarray]
+    latest: list[bytes]
     moving: PointFunction | None  # Statistics that depend on pm.Data or on other variables.
     seen: Any = None
 
@@ -75,16 +75,17 @@ class ChainBlock(Block):
 
     def update(self, rng: np.random.Generator, point: Point) -> Point:
         """One sweep."""
-        if not self.latest or any(point[n] is not v for n, v in zip(self.names, self.latest)):
+        if [point[name].tobytes() for name in self.names] != self.latest:  # Moved from outside.
             self.reset(0)
             for name, part in zip(self.names, self.parts):
                 self.state[part] = point[name]
         self.refresh(point)
         trace = np.empty((1, len(self.state)))
         self.sweeps(rng, trace)
-        self.latest = [trace[0, part, ...] for part in self.parts]
-        self.latest[self.discrete] = self.latest[self.discrete].astype(np.int64)
-        return dict(zip(self.names, self.latest))
+        values = [trace[0, part, ...] for part in self.parts]
+        values[self.discrete] = values[self.discrete].astype(np.int64)
+        self.latest = [value.tobytes() for value in values]
+        return dict(zip(self.names, values))
 
 
 class Gibbs(BlockedStep):

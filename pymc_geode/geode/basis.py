@@ -193,15 +193,17 @@ class CrossFit:
     def routes(self, n_axes: int) -> Iterator[Route]:
         """Solved routes that between them cover every split; the first has ``ALL_ROWS``."""
         shared, completion = self.shared, self.completion
-        separate = completion and completion.leak > NEGLIGIBLE_LEAK and self.folds.max() > 0
-        if separate:
+        if not (self.folds.max() and completion and completion.leak > NEGLIGIBLE_LEAK):
+            completion = None  # One set of fills serves every fold.
+        if completion:
             shared.splits = [ALL_ROWS]
             shared.training = {ALL_ROWS: shared.training[ALL_ROWS]}
         if not shared.eigen or len(shared.eigen[ALL_ROWS][0]) < n_axes:
             shared.solve(n_axes)
         yield shared
-        for fold in self.scored if completion and separate else []:
-            assert completion is not None
+        if not completion:
+            return
+        for fold in self.scored:
             route = route_for(
                 self.table, completion.without(self.folds == fold), self.folds, [fold]
             )

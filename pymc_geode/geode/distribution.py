@@ -76,7 +76,7 @@ def training_source(basis: Basis, rows: Any) -> Any:
 
 def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
     """Each row times its own fold's matrix, as one batched product. Fold -1 gives zeros."""
-    member = pt.eq(folds[:, None], np.arange(len(matrices)))
+    member = pt.eq(folds[:, None], np.arange(len(matrices))).astype("int64")
     place = (pt.cumsum(member, axis=0) * member).sum(axis=1)  # From 1; place 0 collects the rest.
     where = pt.zeros((len(matrices), place.max() + 1), "int64")[folds, place]
     where = where.set(pt.arange(rows.shape[0]))

@@ -66,6 +66,15 @@ def test_training_rows_are_out_of_fold_however_they_arrive():
         np.testing.assert_allclose(row_logp(model), [*expected, *dense(NEW[:2])])
 
 
+def test_an_explicit_mean_scores_every_training_row_alike():
+    found = []
+    for mu in (None, BASIS.mean + 0):
+        with pm.Model() as model:
+            pmg.Geode("y", BASIS, ALPHA2, 0.7, mu=mu, observed=Y)
+        found.append(model.compile_logp(sum=False)({})[0])
+    np.testing.assert_allclose(*found)
+
+
 def test_set_data_is_never_stale_and_refuses_gaps():
     with pm.Model() as model:
         pmg.Geode("y", BASIS, ALPHA2, 0.7, observed=pm.Data("rows", Y))
