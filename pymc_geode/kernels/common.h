@@ -11,10 +11,22 @@
 
 typedef int64_t Index;
 typedef bitgen_t *Random;
-typedef struct { const double *at; Index rows, columns, depth; } Reals;
-typedef struct { double *at; Index rows, columns, depth; } RealsOut;
-typedef struct { const Index *at; Index rows, columns, depth; } Ints;
-typedef struct { Index *at; Index rows, columns, depth; } IntsOut;
+typedef struct {
+    const double *at;
+    Index rows, columns, depth;
+} Reals;
+typedef struct {
+    double *at;
+    Index rows, columns, depth;
+} RealsOut;
+typedef struct {
+    const Index *at;
+    Index rows, columns, depth;
+} Ints;
+typedef struct {
+    Index *at;
+    Index rows, columns, depth;
+} IntsOut;
 
 #define KERNEL static int
 #define INLINE static inline __attribute__((always_inline))
@@ -27,18 +39,27 @@ INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
 INLINE double square(double x) { return x * x; }
 
 /* Zeroed, 64-byte aligned buffers that are freed together when the Scratch leaves scope. */
-typedef struct { void *blocks[32]; int used, failed; } Scratch;
+typedef struct {
+    void *blocks[32];
+    int used, failed;
+} Scratch;
 
-static void release(Scratch *scratch) { FOR(i, scratch->used) free(scratch->blocks[i]); }
+static void release(Scratch *scratch) {
+    FOR(i, scratch->used) free(scratch->blocks[i]);
+}
 
 static void *reserve(Scratch *scratch, size_t bytes) {
     char *block = (char *)calloc(bytes + 64, 1);
-    if (!block) { scratch->failed = 1; return NULL; }
+    if (!block) {
+        scratch->failed = 1;
+        return NULL;
+    }
     scratch->blocks[scratch->used++] = block;
     return block + (64 - (uintptr_t)block % 64) % 64;
 }
 
-#define SCRATCH Scratch scratch_ __attribute__((cleanup(release))) = {{0}, 0, 0}, *scratch = &scratch_
+#define SCRATCH                                                                                    \
+    Scratch scratch_ __attribute__((cleanup(release))) = {{0}, 0, 0}, *scratch = &scratch_
 #define NEW(type, n) ((type *)reserve(scratch, sizeof(type) * (size_t)(n)))
 
 INLINE double dot(const double *a, const double *b, Index n) {
@@ -60,12 +81,17 @@ INLINE void copy(double *target, const double *source, Index n) {
 INLINE void clear(double *target, Index n) { memset(target, 0, sizeof(double) * n); }
 
 /* A sum of logarithms that takes few of them. */
-typedef struct { double sum, product; } LogSum;
+typedef struct {
+    double sum, product;
+} LogSum;
 #define EMPTY_LOG_SUM {0.0, 1.0}
 
 INLINE void add_log(LogSum *total, double factor) {
     double next = total->product * factor;
-    if (next > 1e-250 && next < 1e250) { total->product = next; return; }
+    if (next > 1e-250 && next < 1e250) {
+        total->product = next;
+        return;
+    }
     total->sum += log(total->product) + log(factor);
     total->product = 1;
 }
@@ -80,7 +106,8 @@ INLINE int accept(Random rng, double log_ratio) {
 /* Turn log weights into weights whose largest is 1; return the log of that largest. */
 static double exponentiate(double *weights, Index n) {
     double top = -INFINITY;
-    FOR(i, n) if (weights[i] > top) top = weights[i];
+    FOR(i, n)
+        if (weights[i] > top) top = weights[i];
     FOR(i, n) weights[i] = weights[i] > top - 40 ? exp(weights[i] - top) : 0;
     return top;
 }
@@ -95,10 +122,11 @@ INLINE double sum(const double *values, Index n) {
 INLINE Index choose(Random rng, const double *weights, Index n) {
     double left = uniform(rng) * sum(weights, n);
     Index last = 0;
-    FOR(i, n) if (weights[i] > 0) {
-        last = i;
-        if ((left -= weights[i]) < 0) break;
-    }
+    FOR(i, n)
+        if (weights[i] > 0) {
+            last = i;
+            if ((left -= weights[i]) < 0) break;
+        }
     return last;
 }
 
@@ -145,7 +173,8 @@ static int cholesky(double *a, int n) {
         if (!(pivot > 0)) return j + 1;
         row[j] = sqrt(pivot);
         double scale = 1 / row[j];
-        for (Index i = j + 1; i < n; i++) a[i * n + j] = (a[i * n + j] - dot(a + i * n, row, j)) * scale;
+        for (Index i = j + 1; i < n; i++)
+            a[i * n + j] = (a[i * n + j] - dot(a + i * n, row, j)) * scale;
     }
     return 0;
 }
@@ -174,7 +203,10 @@ static void solve_columns(const double *factor, double *b, int n, int k, int tra
     if (k && n) scipy_dtrsm("R", "U", transposed ? "T" : "N", "N", &k, &n, &one, factor, &n, b, &k);
 }
 
-static void mirror(double *a, Index n) { FOR(i, n) FOR(j, i) a[j * n + i] = a[i * n + j]; }
+static void mirror(double *a, Index n) {
+    FOR(i, n)
+        FOR(j, i) a[j * n + i] = a[i * n + j];
+}
 
 /* A Cholesky factor becomes the inverse of its matrix, both triangles. */
 static void invert(double *factor, int n) {

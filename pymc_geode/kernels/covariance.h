@@ -3,21 +3,31 @@
  * The first R columns are shared ones: local kernel + noise + weighted shared kernel, over a
  * level. The others have the local kernel and noise alone, and stand for `rest` outputs. */
 
-enum { LOCAL_VARIANCE, LOCAL_RATE, LOCAL_WHITE, SHARED_VARIANCE, SHARED_RATE, SHARED_WHITE, PARAMETERS };
+enum {
+    LOCAL_VARIANCE,
+    LOCAL_RATE,
+    LOCAL_WHITE,
+    SHARED_VARIANCE,
+    SHARED_RATE,
+    SHARED_WHITE,
+    PARAMETERS
+};
 enum { LEVEL_WEIGHT, SMOOTH_WEIGHT, WHITE_WEIGHT };
 
 /* As Python's Covariance. With no `local` matrices, the kernels are Materns of the given orders
  * (1, 2, 3 for 1/2, 3/2, 5/2) on x; otherwise the variances multiply the matrices. */
 typedef struct {
-    Reals x;       /* (N, P) */
-    Ints order;    /* (N) the inputs by rising x */
-    Ints orders;   /* (regimes, 2) */
-    Reals kernels; /* (regimes, PARAMETERS) */
-    Reals weights; /* (3, R) */
+    Reals x;             /* (N, P) */
+    Ints order;          /* (N) the inputs by rising x */
+    Ints orders;         /* (regimes, 2) */
+    Reals kernels;       /* (regimes, PARAMETERS) */
+    Reals weights;       /* (3, R) */
     Reals local, shared; /* (regimes, N, N) each, or empty */
 } Covariance;
 
-typedef struct { double *kernels, *weights, *local, *shared, *data; } Gradient;
+typedef struct {
+    double *kernels, *weights, *local, *shared, *data;
+} Gradient;
 
 INLINE Index n_shared(const Covariance *c) { return c->weights.columns; }
 INLINE int is_dense(const Covariance *c) { return c->local.rows > 0; }
@@ -27,7 +37,9 @@ INLINE double weight_of(const Covariance *c, Index kind, Index column) {
 }
 
 /* A column's three variances. */
-typedef struct { double local, shared, white; } Variances;
+typedef struct {
+    double local, shared, white;
+} Variances;
 
 INLINE Variances variances_of(const Covariance *c, Index regime, Index column) {
     const double *k = c->kernels.at + regime * PARAMETERS;
@@ -36,7 +48,8 @@ INLINE Variances variances_of(const Covariance *c, Index regime, Index column) {
 }
 
 /* The chain rule for variances_of. */
-static void pull_back(const Covariance *c, Index regime, Index column, Variances slope, Gradient *g) {
+static void pull_back(const Covariance *c, Index regime, Index column, Variances slope,
+                      Gradient *g) {
     const double *k = c->kernels.at + regime * PARAMETERS;
     double *by_kernel = g->kernels + regime * PARAMETERS;
     by_kernel[LOCAL_VARIANCE] += slope.local;
@@ -49,9 +62,15 @@ static void pull_back(const Covariance *c, Index regime, Index column, Variances
 }
 
 /* Its inputs, by rising x. */
-typedef struct { const Index *members; Index n, regime; } Piece;
+typedef struct {
+    const Index *members;
+    Index n, regime;
+} Piece;
 
-typedef struct { Piece *at; Index count, longest; } Pieces;
+typedef struct {
+    Piece *at;
+    Index count, longest;
+} Pieces;
 
 /* The pieces by rising label. A label's remainder is its regime; negative labels are left out. */
 static Pieces find_pieces(Scratch *scratch, Ints order, Ints labels, Index regimes) {
@@ -60,18 +79,23 @@ static Pieces find_pieces(Scratch *scratch, Ints order, Ints labels, Index regim
     Index *next = NEW(Index, top + 1), *members = NEW(Index, n), filled = 0;
     Pieces pieces = {NEW(Piece, smaller(n, top + 1)), 0, 0};
     if (scratch->failed) return pieces;
-    FOR(i, n) if (labels.at[i] >= 0) next[labels.at[i]]++;
-    FOR(label, top + 1) if (next[label]) {
-        Index size = next[label];
-        pieces.at[pieces.count++] = (Piece){members + filled, size, label % regimes};
-        pieces.longest = larger(pieces.longest, size);
-        next[label] = filled, filled += size;
-    }
-    FOR(i, n) if (labels.at[order.at[i]] >= 0) members[next[labels.at[order.at[i]]]++] = order.at[i];
+    FOR(i, n)
+        if (labels.at[i] >= 0) next[labels.at[i]]++;
+    FOR(label, top + 1)
+        if (next[label]) {
+            Index size = next[label];
+            pieces.at[pieces.count++] = (Piece){members + filled, size, label % regimes};
+            pieces.longest = larger(pieces.longest, size);
+            next[label] = filled, filled += size;
+        }
+    FOR(i, n)
+        if (labels.at[order.at[i]] >= 0) members[next[labels.at[order.at[i]]]++] = order.at[i];
     return pieces;
 }
 
 /* What conditioning on one column says at each input; all are (N, columns). `solved` is the
  * precision times the data. `variance` is the precision's diagonal at observed inputs, and the
  * variance of the kernels' part at the others. */
-typedef struct { double *solved, *mean, *local_mean, *variance; } Smoothed;
+typedef struct {
+    double *solved, *mean, *local_mean, *variance;
+} Smoothed;

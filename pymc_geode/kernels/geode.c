@@ -21,11 +21,13 @@ INLINE double complete_given_latent(Random rng, const Row *row, const double *la
 INLINE int needs_collapsing(const Row *row) { return row->r <= 4 || row->count < 1.9 * row->d; }
 
 /* The rough cost in nanoseconds of drawing every row's gaps once. */
-KERNEL completion_cost(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, RealsOut cost) {
+KERNEL completion_cost(Reals count, Reals residual, Reals scores, Ints start, Reals hidden,
+                       RealsOut cost) {
     Rows rows = {count, residual, scores, start, hidden};
     FOR(i, count.rows) {
         Row row = row_at(&rows, i);
-        cost.at[0] += 8 * (row.r + row.d) + row.r * row.d * (needs_collapsing(&row) ? 1 + row.r / 25.0 : 0.3);
+        cost.at[0] +=
+            8 * (row.r + row.d) + row.r * row.d * (needs_collapsing(&row) ? 1 + row.r / 25.0 : 0.3);
     }
     return 0;
 }
@@ -47,10 +49,12 @@ KERNEL geode_sweeps(Random rng, Reals prior, Reals pooled, Reals count, Reals re
     Conditional c = {0};
     if (count.rows) c = new_conditional(scratch, d, 1);
     if (scratch->failed) return NO_MEMORY;
-    double *ones = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d, *work = memory + 7 * d;
+    double *ones = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d,
+           *work = memory + 7 * d;
     double *log_excess_tau = state.at + 2, *log_depth = state.at + 2 + d;
-    Node node = {d, (Index)state.at[1], exp(state.at[0]), memory, memory + d, memory + 2 * d,
-                 ones, ones, prior.at + 3, prior.at[0], prior.at[1], prior.at[2]};
+    Node node = {
+        d,    (Index)state.at[1], exp(state.at[0]), memory,      memory + d, memory + 2 * d, ones,
+        ones, prior.at + 3,       prior.at[0],      prior.at[1], prior.at[2]};
     FOR(j, d) {
         ones[j] = 1;
         node.tau[j] = 1 + exp(log_excess_tau[j]);

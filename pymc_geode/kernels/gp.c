@@ -4,7 +4,8 @@
 
 static void sum_pieces(Solver *solver, Pieces pieces, Reals data, double rest, double *sums) {
     Index stride = 1 + 2 * n_shared(solver->c);
-    FOR(k, pieces.count) prefix_sums(solver, data, rest, pieces.at[k], &pieces.at[k].n, 1, sums + k * stride);
+    FOR(k, pieces.count)
+        prefix_sums(solver, data, rest, pieces.at[k], &pieces.at[k].n, 1, sums + k * stride);
 }
 
 /* The log marginal likelihood and its gradient; -inf and zeros where it cannot be computed.
@@ -12,10 +13,11 @@ static void sum_pieces(Solver *solver, Pieces pieces, Reals data, double rest, d
  *
  * Through the blocks, the gradient is that of the density given the levels, averaged over their
  * posterior: so each piece runs once more, on y - mean and on sd times ones. */
-KERNEL marginal_likelihood(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, Reals local,
-                           Reals shared, Ints labels, Reals level, Reals data, double rest,
-                           RealsOut logp, RealsOut by_kernel, RealsOut by_weight, RealsOut by_local,
-                           RealsOut by_shared, RealsOut by_level, RealsOut solved) {
+KERNEL marginal_likelihood(Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
+                           Reals local, Reals shared, Ints labels, Reals level, Reals data,
+                           double rest, RealsOut logp, RealsOut by_kernel, RealsOut by_weight,
+                           RealsOut by_local, RealsOut by_shared, RealsOut by_level,
+                           RealsOut solved) {
     Covariance c = {x, order, orders, kernels, weights, local, shared};
     Index R = n_shared(&c);
     *logp.at = -INFINITY;
@@ -24,16 +26,18 @@ KERNEL marginal_likelihood(Reals x, Ints order, Ints orders, Reals kernels, Real
     Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
     Index K = pieces.count;
     Solver solver = new_solver(scratch, &c, pieces.longest, data.columns, GRADIENT);
-    double *sums = NEW(double, K * (1 + 2 * R)), *work = NEW(double, level.rows * (level.rows + 2));
-    Levels levels = {NEW(double, K * R), NEW(double, K * R), by_level.at, by_weight.at};
+    double *sums = NEW(double, K * (1 + 2 * R)), *work = NEW(double, level.rows *(level.rows + 2));
+    Levels levels = {NEW(double, K *R), NEW(double, K *R), by_level.at, by_weight.at};
     if (scratch->failed) return NO_MEMORY;
     sum_pieces(&solver, pieces, data, rest, sums);
     if (isinf(*logp.at = join_pieces(&c, sums, K, level, work, &levels))) return 0;
     Gradient g = {by_kernel.at, by_weight.at, by_local.at, by_shared.at, solved.at};
     FOR(k, K) {
         const double *mean = levels.mean + k * R, *sd = levels.sd + k * R;
-        if (is_dense(&c)) dense_gradient(&solver.blocks, &c, data, rest, pieces.at[k], mean, sd, &g);
-        else state_space_gradient(&solver.run, &c, data, rest, pieces.at[k], mean, sd, &g);
+        if (is_dense(&c))
+            dense_gradient(&solver.blocks, &c, data, rest, pieces.at[k], mean, sd, &g);
+        else
+            state_space_gradient(&solver.run, &c, data, rest, pieces.at[k], mean, sd, &g);
     }
     return 0;
 }
@@ -55,7 +59,7 @@ KERNEL joined_pieces(Reals weights, Reals sums, Reals level, RealsOut logp) {
     Covariance c = {0};
     c.weights = weights;
     SCRATCH;
-    double *work = NEW(double, level.rows * (level.rows + 2));
+    double *work = NEW(double, level.rows *(level.rows + 2));
     if (scratch->failed) return NO_MEMORY;
     *logp.at = join_pieces(&c, sums.at, sums.rows, level, work, NULL);
     return 0;
@@ -71,22 +75,27 @@ KERNEL simulate(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, 
     SCRATCH;
     Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
     Solver solver = new_solver(scratch, &c, pieces.longest, 0, SUMS);
-    double *factor = NEW(double, joint * joint);
+    double *factor = NEW(double, joint *joint);
     if (scratch->failed) return NO_MEMORY;
     copy(factor, level.at, joint * joint);
     FOR(k, joint) factor[k * joint + k] += 1e-10 * factor[k * joint + k] + 1e-300;
     int failed = cholesky(factor, joint) || !is_valid(&c);
     FOR(k, pieces.count) {
         Piece piece = pieces.at[k];
-        if (is_dense(&c)) failed |= dense_simulate(&solver.blocks, &c, noise, piece, draws.at);
-        else state_space_simulate(&solver.run, &c, noise, piece, draws.at);
+        if (is_dense(&c))
+            failed |= dense_simulate(&solver.blocks, &c, noise, piece, draws.at);
+        else
+            state_space_simulate(&solver.run, &c, noise, piece, draws.at);
         FOR(r, R) {
             double value = joint > 1 ? 0 : *factor * level_noise.at[k * R + r];
-            if (joint > 1) FOR(l, k + 1) value += factor[k * joint + l] * level_noise.at[l * R + r];
-            FOR(n, piece.n) levels.at[piece.members[n] * R + r] = value * sqrt(weight_of(&c, LEVEL_WEIGHT, r));
+            if (joint > 1)
+                FOR(l, k + 1) value += factor[k * joint + l] * level_noise.at[l * R + r];
+            FOR(n, piece.n)
+                levels.at[piece.members[n] * R + r] = value * sqrt(weight_of(&c, LEVEL_WEIGHT, r));
         }
     }
-    if (failed) FOR(i, draws.rows * draws.columns) draws.at[i] = NAN;
+    if (failed)
+        FOR(i, draws.rows * draws.columns) draws.at[i] = NAN;
     return 0;
 }
 
@@ -102,8 +111,10 @@ KERNEL smooth(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, Re
     Solver solver = new_solver(scratch, &c, pieces.longest, 0, SMOOTH);
     if (scratch->failed) return NO_MEMORY;
     FOR(k, pieces.count) {
-        if (!is_dense(&c)) state_space_smooth(&solver.run, &c, data, pieces.at[k], &out);
-        else if (dense_smooth(&solver.blocks, &c, data, pieces.at[k], &out)) return 1;
+        if (!is_dense(&c))
+            state_space_smooth(&solver.run, &c, data, pieces.at[k], &out);
+        else if (dense_smooth(&solver.blocks, &c, data, pieces.at[k], &out))
+            return 1;
     }
     return 0;
 }

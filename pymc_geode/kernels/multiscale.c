@@ -3,7 +3,11 @@
 
 /* Each row's candidate nodes, as Python's Pairs holds them. A row's candidates end at the first
  * negative node. A pair is summarised by band, unless `exact` names its row in `detail`. */
-typedef struct { Ints node, exact; Reals entries, residual, offset, squares; Rows detail; } Pairs;
+typedef struct {
+    Ints node, exact;
+    Reals entries, residual, offset, squares;
+    Rows detail;
+} Pairs;
 
 typedef struct {
     Index count;
@@ -11,7 +15,7 @@ typedef struct {
     Node *nodes;
     Totals *totals;
     Normaliser *normalisers;
-    double *u, *log_weight; /* u by band, 1 where unused */
+    double *u, *log_weight;  /* u by band, 1 where unused */
     double *axis_u, *scores; /* for one exact pair */
     Conditional conditional;
 } Mixture;
@@ -20,7 +24,8 @@ typedef struct {
 static Row condition_pair(Mixture *m, const Pairs *pairs, Index pair) {
     Index t = pairs->node.at[pair], axis = 0;
     Row row = row_at(&pairs->detail, pairs->exact.at[pair]);
-    FOR(b, m->nodes[t].d) FOR(k, (Index)m->nodes[t].size[b]) m->axis_u[axis++] = m->u[m->first_band[t] + b];
+    FOR(b, m->nodes[t].d)
+        FOR(k, (Index)m->nodes[t].size[b]) m->axis_u[axis++] = m->u[m->first_band[t] + b];
     while (axis < row.d) m->axis_u[axis++] = 1;
     condition(&m->conditional, &row, m->axis_u);
     return row;
@@ -29,10 +34,12 @@ static Row condition_pair(Mixture *m, const Pairs *pairs, Index pair) {
 INLINE double pair_density(Mixture *m, const Pairs *pairs, Index pair) {
     Index t = pairs->node.at[pair];
     Row row = {pairs->entries.at[pair]};
-    if (pairs->exact.at[pair] >= 0) row = condition_pair(m, pairs, pair);
+    if (pairs->exact.at[pair] >= 0)
+        row = condition_pair(m, pairs, pair);
     else {
         const double *squares = pairs->squares.at + pair * pairs->squares.depth;
-        m->conditional.quadratic = pairs->residual.at[pair] + dot(squares, m->u + m->first_band[t], m->nodes[t].d);
+        m->conditional.quadratic =
+            pairs->residual.at[pair] + dot(squares, m->u + m->first_band[t], m->nodes[t].d);
         m->conditional.log_det = 0;
     }
     return log_density(&m->conditional, &row, m->normalisers[t]) + pairs->offset.at[pair];
@@ -42,7 +49,8 @@ INLINE void add_pair(Random rng, Mixture *m, const Pairs *pairs, Index pair) {
     Index t = pairs->node.at[pair];
     Totals *totals = m->totals + t;
     if (pairs->exact.at[pair] < 0) {
-        add_scaled(totals->squares, 1, pairs->squares.at + pair * pairs->squares.depth, m->nodes[t].d);
+        add_scaled(totals->squares, 1, pairs->squares.at + pair * pairs->squares.depth,
+                   m->nodes[t].d);
         totals->rows += 1;
         totals->entries += pairs->entries.at[pair];
         totals->residual += pairs->residual.at[pair];
@@ -53,7 +61,8 @@ INLINE void add_pair(Random rng, Mixture *m, const Pairs *pairs, Index pair) {
     double *by_band = totals->squares, *by_axis = totals->squares = m->axis_u;
     clear(by_axis, row.d);
     add_row(totals, &row, m->scores, dot(m->conditional.v, m->conditional.v, row.r));
-    FOR(b, m->nodes[t].d) FOR(k, (Index)m->nodes[t].size[b]) by_band[b] += *by_axis++;
+    FOR(b, m->nodes[t].d)
+        FOR(k, (Index)m->nodes[t].size[b]) by_band[b] += *by_axis++;
     totals->squares = by_band;
 }
 
@@ -67,7 +76,9 @@ static double weigh_pairs(Mixture *m, const Pairs *pairs, const Index *listed, d
     LogSum likelihood = EMPTY_LOG_SUM;
     FOR(i, pairs->node.rows) {
         Index first = i * pairs->node.columns;
-        FOR(k, listed[i]) odds[first + k] = m->log_weight[pairs->node.at[first + k]] + pair_density(m, pairs, first + k);
+        FOR(k, listed[i])
+            odds[first + k] =
+                m->log_weight[pairs->node.at[first + k]] + pair_density(m, pairs, first + k);
         likelihood.sum += exponentiate(odds + first, listed[i]);
         add_log(&likelihood, sum(odds + first, listed[i]));
     }
@@ -77,7 +88,8 @@ static double weigh_pairs(Mixture *m, const Pairs *pairs, const Index *listed, d
 INLINE double log_sigmoid(double x) { return fmin(x, 0) - log1p(exp(-fabs(x))); }
 
 INLINE double beta_logit(Random rng, double a, double b) {
-    return log(fmax(random_standard_gamma(rng, a), 1e-300)) - log(fmax(random_standard_gamma(rng, b), 1e-300));
+    return log(fmax(random_standard_gamma(rng, a), 1e-300)) -
+           log(fmax(random_standard_gamma(rng, b), 1e-300));
 }
 
 /* Children come in pairs after their parent, the left one at an odd position. */
@@ -85,14 +97,16 @@ static void break_sticks(Mixture *m, const double *stop, const double *right) {
     m->log_weight[0] = 0;
     for (Index t = 1; t < m->count; t++) {
         Index p = m->parent[t];
-        m->log_weight[t] = m->log_weight[p] + log_sigmoid(-stop[p]) + log_sigmoid(t % 2 ? -right[p] : right[p]);
+        m->log_weight[t] =
+            m->log_weight[p] + log_sigmoid(-stop[p]) + log_sigmoid(t % 2 ? -right[p] : right[p]);
     }
-    for (Index t = 1; t < m->count; t += 2) m->log_weight[m->parent[t]] += log_sigmoid(stop[m->parent[t]]);
+    for (Index t = 1; t < m->count; t += 2)
+        m->log_weight[m->parent[t]] += log_sigmoid(stop[m->parent[t]]);
 }
 
 /* `reach` holds each node's rows on entry. Leaves don't use their sticks, which keep the prior. */
-static void update_sticks(Random rng, Mixture *m, double *reach, double stop_prior, double right_prior,
-                          double *stop, double *right) {
+static void update_sticks(Random rng, Mixture *m, double *reach, double stop_prior,
+                          double right_prior, double *stop, double *right) {
     Index child = m->count - 2;
     for (Index t = m->count - 1; t >= 0; t--) {
         double here = 0, left_rows = 0, right_rows = 0;
@@ -109,8 +123,8 @@ static void update_sticks(Random rng, Mixture *m, double *reach, double stop_pri
 
 /* Alternate allocations and weights under fixed densities. Where nodes overlap these mix the
  * slowest, and they cost little beside the densities. `before` is room for T numbers. */
-static void reweigh(Random rng, Mixture *m, Ints node, const Index *listed, double *odds, Reals prior,
-                    double *stop, double *right, double *reach, double *before) {
+static void reweigh(Random rng, Mixture *m, Ints node, const Index *listed, double *odds,
+                    Reals prior, double *stop, double *right, double *reach, double *before) {
     FOR(round, 3) {
         clear(reach, m->count), copy(before, m->log_weight, m->count);
         FOR(i, node.rows) {
@@ -119,7 +133,8 @@ static void reweigh(Random rng, Mixture *m, Ints node, const Index *listed, doub
         }
         update_sticks(rng, m, reach, prior.at[0], prior.at[1], stop, right);
         FOR(t, m->count) before[t] = exp(fmin(m->log_weight[t] - before[t], 200));
-        FOR(i, node.rows) FOR(k, listed[i]) odds[i * node.columns + k] *= before[node.at[i * node.columns + k]];
+        FOR(i, node.rows)
+            FOR(k, listed[i]) odds[i * node.columns + k] *= before[node.at[i * node.columns + k]];
     }
 }
 
@@ -137,28 +152,53 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
                          Reals offset, Reals squares, Reals detail_count, Reals detail_residual,
                          Reals detail_scores, Ints detail_start, Reals detail_hidden, Index thin,
                          RealsOut state, RealsOut trace) {
-    Pairs pairs = {node, exact, entries, residual, offset, squares,
+    Pairs pairs = {node,
+                   exact,
+                   entries,
+                   residual,
+                   offset,
+                   squares,
                    {detail_count, detail_residual, detail_scores, detail_start, detail_hidden}};
     Index T = tree.columns - 1, B = bands.columns, L = noise.columns - T, d = detail_scores.columns;
     const double *a = noise.at, *centre = a + T + L;
     double *stop = state.at, *right = stop + T, *log_scale = right + T, *log_sigma2 = log_scale + L;
     double *logit_u = log_sigma2 + T, *used = logit_u + B, *log_likelihood = used + T;
     SCRATCH;
-    Mixture m = {T, tree.at, tree.at + T + 1, tree.at + 2 * (T + 1), NEW(Node, T), NEW(Totals, T),
-                 NEW(Normaliser, T), NEW(double, B), NEW(double, T), NEW(double, d), NEW(double, d),
+    Mixture m = {T,
+                 tree.at,
+                 tree.at + T + 1,
+                 tree.at + 2 * (T + 1),
+                 NEW(Node, T),
+                 NEW(Totals, T),
+                 NEW(Normaliser, T),
+                 NEW(double, B),
+                 NEW(double, T),
+                 NEW(double, d),
+                 NEW(double, d),
                  new_conditional(scratch, d, detail_count.rows > 0)};
     double *log_u = NEW(double, B), *shape = NEW(double, B), *band_squares = NEW(double, B);
-    double *odds = NEW(double, node.rows * node.columns), *reach = NEW(double, T), *by_scale = NEW(double, 2 * L);
+    double *odds = NEW(double, node.rows *node.columns), *reach = NEW(double, T),
+           *by_scale = NEW(double, 2 * L);
     double *before = NEW(double, T);
     Index *listed = NEW(Index, node.rows);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, node.rows) FOR(k, node.columns) listed[i] += node.at[i * node.columns + k] >= 0;
+    FOR(i, node.rows)
+        FOR(k, node.columns) listed[i] += node.at[i * node.columns + k] >= 0;
     FOR(j, B) log_u[j] = log_sigmoid(logit_u[j]), shape[j] = bands.at[B + j];
     FOR(t, T) {
         Index first = m.first_band[t];
-        m.nodes[t] = (Node){m.first_band[t + 1] - first, (Index)used[t], exp(log_sigma2[t]), log_u + first,
-                            shape + first, NULL, bands.at + first, bands.at + 2 * B + first,
-                            log_dim_prior.at + t * log_dim_prior.columns, a[t], 0, 0};
+        m.nodes[t] = (Node){m.first_band[t + 1] - first,
+                            (Index)used[t],
+                            exp(log_sigma2[t]),
+                            log_u + first,
+                            shape + first,
+                            NULL,
+                            bands.at + first,
+                            bands.at + 2 * B + first,
+                            log_dim_prior.at + t * log_dim_prior.columns,
+                            a[t],
+                            0,
+                            0};
         effective_u(m.nodes + t, m.u + first);
     }
     break_sticks(&m, stop, right);
@@ -170,7 +210,8 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
             FOR(t, T) m.totals[t] = (Totals){0, 0, 0, band_squares + m.first_band[t]};
             FOR(i, node.rows) {
                 Index first = i * node.columns;
-                add_pair(rng, &m, &pairs, first + (listed[i] > 1 ? choose(rng, odds + first, listed[i]) : 0));
+                add_pair(rng, &m, &pairs,
+                         first + (listed[i] > 1 ? choose(rng, odds + first, listed[i]) : 0));
             }
             FOR(t, T) {
                 m.nodes[t].noise_scale = a[t] * centre[t] * exp(log_scale[m.scale[t]]);
@@ -179,8 +220,9 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
                 by_scale[L + m.scale[t]] += a[t] * centre[t] / m.nodes[t].sigma2;
                 reach[t] = m.totals[t].rows;
             }
-            FOR(l, L) log_scale[l] = log(random_standard_gamma(rng, a[T + l] + by_scale[l]) /
-                                         (a[T + l] / centre[T + l] + by_scale[L + l]));
+            FOR(l, L)
+                log_scale[l] = log(random_standard_gamma(rng, a[T + l] + by_scale[l]) /
+                                   (a[T + l] / centre[T + l] + by_scale[L + l]));
             update_sticks(rng, &m, reach, prior.at[0], prior.at[1], stop, right);
             *log_likelihood = weigh_pairs(&m, &pairs, listed, odds);
         }

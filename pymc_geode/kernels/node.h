@@ -5,7 +5,9 @@
 #define MAX_DELTA 1e250
 
 /* All that complete rows say about a node. `squares` (d) sums each axis's squared scores. */
-typedef struct { double rows, entries, residual, *squares; } Totals;
+typedef struct {
+    double rows, entries, residual, *squares;
+} Totals;
 
 /* u_j ~ Gamma(shape_j, rate_j) on (0, 1), and sigma2 ~ InvGamma(noise_shape, noise_scale).
  * With `tau`, shape_j is 1 + tau_1 ... tau_j, rate_j is 1, and both tau and shape are updated.
@@ -26,9 +28,11 @@ INLINE void add_row(Totals *totals, const Row *row, const double *scores, double
     for (Index j = 0; j < row->d; j++) squares[j] += scores[j] * scores[j];
     totals->rows += 1;
     totals->entries += row->count + row->r;
-    totals->residual += row->r ? fmax(row->residual + extra + dot(row->scores, row->scores, row->d) -
-                                          dot(scores, scores, row->d), 0)
-                               : row->residual;
+    totals->residual += row->r
+                            ? fmax(row->residual + extra + dot(row->scores, row->scores, row->d) -
+                                       dot(scores, scores, row->d),
+                                   0)
+                            : row->residual;
 }
 
 /* u as the likelihood sees it: 1 past the node's dimension. */
@@ -41,9 +45,11 @@ INLINE double shape_after(const Node *node, Index j, double tau) {
 }
 
 /* What a used axis adds to the log likelihood, with u_j integrated out. */
-static double used_axis(const Node *node, const Totals *totals, Index j, double shape, double sigma2) {
+static double used_axis(const Node *node, const Totals *totals, Index j, double shape,
+                        double sigma2) {
     double rate = node->rate[j];
-    return log_gamma_integral(shape + node->size[j] * totals->rows / 2, rate + totals->squares[j] / (2 * sigma2)) -
+    return log_gamma_integral(shape + node->size[j] * totals->rows / 2,
+                              rate + totals->squares[j] / (2 * sigma2)) -
            log_gamma_integral(shape, rate);
 }
 
@@ -58,10 +64,12 @@ static void move_dimension(Random rng, Node *node, const Totals *totals) {
         double gain = node->log_dim_prior[j + 1] - node->log_dim_prior[j];
         if (node->tau) {
             if (up) {
-                node->tau[j] = 1 + random_standard_exponential(rng) / (uniform(rng) < 0.5 ? close : node->tau_rate);
+                node->tau[j] = 1 + random_standard_exponential(rng) /
+                                       (uniform(rng) < 0.5 ? close : node->tau_rate);
                 node->shape[j] = shape_after(node, j, node->tau[j]);
             }
-            gain -= log(0.5 + 0.5 * close / node->tau_rate * exp((node->tau_rate - close) * (node->tau[j] - 1)));
+            gain -= log(0.5 + 0.5 * close / node->tau_rate *
+                                  exp((node->tau_rate - close) * (node->tau[j] - 1)));
         }
         gain += used_axis(node, totals, j, node->shape[j], node->sigma2) +
                 totals->squares[j] / (2 * node->sigma2);
@@ -70,9 +78,11 @@ static void move_dimension(Random rng, Node *node, const Totals *totals) {
 }
 
 /* The log posterior of a dimension and log sigma2, given the shapes, with u integrated out. */
-static double collapsed(const Node *node, const Totals *totals, Index dim, const double *shape, double sigma2) {
+static double collapsed(const Node *node, const Totals *totals, Index dim, const double *shape,
+                        double sigma2) {
     double rest = totals->residual + sum(totals->squares + dim, node->d - dim);
-    double logp = node->log_dim_prior[dim] - (node->noise_shape + totals->entries / 2) * log(sigma2) -
+    double logp = node->log_dim_prior[dim] -
+                  (node->noise_shape + totals->entries / 2) * log(sigma2) -
                   (node->noise_scale + rest / 2) / sigma2;
     FOR(j, dim) logp += used_axis(node, totals, j, shape[j], sigma2);
     return logp;
@@ -102,7 +112,8 @@ static double respace(Random rng, const Node *node, Index first, Index to, doubl
         qsort(shape + first, to - first, sizeof(double), ascending);
     } else
         for (Index j = first; j < from; j++)
-            if (j == from - 1 || uniform(rng) * (from - 1 - j) < to - 1 - filled) shape[filled++] = shape[j];
+            if (j == from - 1 || uniform(rng) * (from - 1 - j) < to - 1 - filled)
+                shape[filled++] = shape[j];
     return (to - from) * log(range) + lgamma(from - first) - lgamma(to - first) +
            delta_prior(node, shape, first, to) - delta_prior(node, node->shape, first, from);
 }
@@ -118,16 +129,19 @@ static void jump_dimension(Random rng, Node *node, const Totals *totals, double 
         double free_low = totals->entries - n * low, free_high = free_low - n * size;
         double rest = 2 * node->noise_scale + totals->residual +
                       sum(totals->squares + low + size, node->d - low - size);
-        double noise_high = rest / free_high, noise_low = (rest + sum(totals->squares + low, size)) / free_low;
+        double noise_high = rest / free_high,
+               noise_low = (rest + sum(totals->squares + low, size)) / free_low;
         LogSum variances = EMPTY_LOG_SUM;
         FOR(j, size) add_log(&variances, totals->squares[low + j] / (n * noise_low) + 1e-3);
         double rough = -0.5 * (n * log_total(variances) + free_high * log(noise_high / noise_low)) -
                        price * size + node->log_dim_prior[low + size] - node->log_dim_prior[low];
-        double sigma2 = node->sigma2 * (to > from ? noise_high / noise_low : noise_low / noise_high);
+        double sigma2 =
+            node->sigma2 * (to > from ? noise_high / noise_low : noise_low / noise_high);
         Index first = larger(0, low - size - 8);
         if (first) /* Less noise lowers every u, which their prior resists. */
-            rough += (sum(node->shape, first) + (low - first) * node->shape[first - 1] - 0.3 * low) *
-                     log(noise_high / noise_low);
+            rough +=
+                (sum(node->shape, first) + (low - first) * node->shape[first - 1] - 0.3 * low) *
+                log(noise_high / noise_low);
         if (to < from) rough = -rough;
         double spacing = respace(rng, node, first, to, shape);
         rough = copysign(fmax(fabs(rough + spacing) - 4 - 0.5 * size, 0), rough + spacing);
@@ -186,7 +200,8 @@ static void update_noise_alone(Random rng, Node *node, const Totals *totals, dou
     double rest = totals->residual + sum(totals->squares + p, node->d - p);
     double step = (node->noise_scale + rest / 2) / random_standard_gamma(rng, shape) / node->sigma2;
     double log_step = log(step);
-    FOR(j, p) if (node->log_u[j] + log_step >= 0) return;
+    FOR(j, p)
+        if (node->log_u[j] + log_step >= 0) return;
     if (!accept(rng, (1 - step) * dot(node->rate, u, p))) return;
     node->sigma2 *= step;
     FOR(j, p) node->log_u[j] += log_step, u[j] *= step;
@@ -197,8 +212,9 @@ static void update_node(Random rng, Node *node, const Totals *totals, double *u,
     if (node->tau) jump_dimension(rng, node, totals, work);
     move_dimension(rng, node, totals);
     FOR(j, node->dim)
-        node->log_u[j] = log_truncated_gamma(rng, node->shape[j] + node->size[j] * totals->rows / 2,
-                                             node->rate[j] + totals->squares[j] / (2 * node->sigma2), BELOW_ONE);
+        node->log_u[j] =
+            log_truncated_gamma(rng, node->shape[j] + node->size[j] * totals->rows / 2,
+                                node->rate[j] + totals->squares[j] / (2 * node->sigma2), BELOW_ONE);
     effective_u(node, u);
     double quadratic = totals->residual + dot(u, totals->squares, node->d);
     node->sigma2 = (node->noise_scale + quadratic / 2) /

@@ -10,23 +10,27 @@ static Index nearest_centre(Reals sites, const Index *centres, Index count, Inde
     Index found = 0;
     FOR(k, count) {
         double distance = 0;
-        FOR(p, sites.columns) distance += square(sites.at[site * sites.columns + p] - sites.at[centres[k] * sites.columns + p]);
+        FOR(p, sites.columns)
+            distance += square(sites.at[site * sites.columns + p] -
+                               sites.at[centres[k] * sites.columns + p]);
         if (distance < best * (1 - 1e-9)) best = distance, found = centres[k];
     }
     return found;
 }
 
 /* Each site's label. `centres` is room for one number per site. Returns the number of pieces. */
-static Index label_sites(Reals sites, const Index *marks, Index regimes, Index *centres, Index *labels) {
+static Index label_sites(Reals sites, const Index *marks, Index regimes, Index *centres,
+                         Index *labels) {
     Index count = 0;
     FOR(s, sites.rows) {
         if (marks[s] >= 0) centres[count++] = s;
         labels[s] = count ? (count - 1) * regimes + marks[centres[count - 1]] : -1;
     }
-    if (sites.columns > 1 && count) FOR(s, sites.rows) {
-        Index centre = nearest_centre(sites, centres, count, s);
-        labels[s] = centre * regimes + marks[centre];
-    }
+    if (sites.columns > 1 && count)
+        FOR(s, sites.rows) {
+            Index centre = nearest_centre(sites, centres, count, s);
+            labels[s] = centre * regimes + marks[centre];
+        }
     return count;
 }
 
@@ -55,8 +59,10 @@ KERNEL read_labels(Reals sites, Ints site_of, Index regimes, double sparsity, In
         marks.at[s] = on ? by_site[s] % regimes : -1;
     }
     Index K = label_sites(sites, marks.at, regimes, centres, by_site);
-    FOR(i, labels.rows) if (!K || labels.at[i] != by_site[site_of.at[i]]) return 0;
-    *logp.at = log(sparsity) + lgamma(K) + lgamma(sparsity + L - K) - lgamma(sparsity + L) - K * log(regimes);
+    FOR(i, labels.rows)
+        if (!K || labels.at[i] != by_site[site_of.at[i]]) return 0;
+    *logp.at = log(sparsity) + lgamma(K) + lgamma(sparsity + L - K) - lgamma(sparsity + L) -
+               K * log(regimes);
     if (sites.columns > 1) *logp.at += log((double)K / L);
     return 0;
 }
@@ -66,8 +72,10 @@ KERNEL piece_centres(Reals x, Ints order, Ints labels, RealsOut centres, IntsOut
     SCRATCH;
     Pieces pieces = find_pieces(scratch, order, labels, 1);
     if (scratch->failed) return NO_MEMORY;
-    FOR(k, pieces.count) FOR(n, pieces.at[k].n)
-        add_scaled(centres.at + k * x.columns, 1.0 / pieces.at[k].n, x.at + pieces.at[k].members[n] * x.columns, x.columns);
+    FOR(k, pieces.count)
+        FOR(n, pieces.at[k].n)
+            add_scaled(centres.at + k * x.columns, 1.0 / pieces.at[k].n,
+                       x.at + pieces.at[k].members[n] * x.columns, x.columns);
     *count.at = pieces.count;
     return 0;
 }
@@ -81,30 +89,36 @@ KERNEL resample_cuts(Random rng, Reals x, Ints order, Ints orders, Reals kernels
                      Reals local, Reals shared, Reals data, double rest, double level_variance,
                      Ints places, Reals odds, IntsOut marks) {
     Covariance c = {x, order, orders, kernels, weights, local, shared};
-    Index last = places.rows - 1, stride = 1 + 2 * n_shared(&c), regimes = kernels.rows, longest = 0;
+    Index last = places.rows - 1, stride = 1 + 2 * n_shared(&c), regimes = kernels.rows,
+          longest = 0;
     for (Index from = 0, to = 1; to <= last; to++)
-        if (isinf(odds.at[to])) longest = larger(longest, places.at[to] - places.at[from]), from = to;
+        if (isinf(odds.at[to]))
+            longest = larger(longest, places.at[to] - places.at[from]), from = to;
     SCRATCH;
     Solver solver = new_solver(scratch, &c, longest, data.columns, SUMS);
-    double *sums = NEW(double, last * stride), *reach = NEW(double, last + 1);
-    Index *stops = NEW(Index, last), *came_from = NEW(Index, last + 1), *came_as = NEW(Index, last + 1);
+    double *sums = NEW(double, last *stride), *reach = NEW(double, last + 1);
+    Index *stops = NEW(Index, last), *came_from = NEW(Index, last + 1),
+          *came_as = NEW(Index, last + 1);
     if (scratch->failed) return NO_MEMORY;
     for (Index first = 0, end; first < last; first = end) {
         for (end = first + 1; !isinf(odds.at[end]);) end++;
         for (Index e = first + 1; e <= end; e++) reach[e] = -INFINITY;
-        for (Index s = first; s < end; s++) FOR(regime, regimes) {
-            double before = s == first ? 0 : reach[s] + odds.at[s] - log(regimes);
-            FOR(k, end - s) stops[k] = places.at[s + 1 + k] - places.at[s];
-            Piece piece = {order.at + places.at[s], stops[end - s - 1], regime};
-            prefix_sums(&solver, data, rest, piece, stops, end - s, sums);
-            FOR(k, end - s) {
-                const double *own = sums + k * stride;
-                double way = before + own[0] + independent_levels(&c, own, level_variance), *total = reach + s + 1 + k;
-                if (!isfinite(way)) continue;
-                *total = fmax(*total, way) + log1p(exp(-fabs(*total - way)));
-                if (accept(rng, way - *total)) came_from[s + 1 + k] = s, came_as[s + 1 + k] = regime;
+        for (Index s = first; s < end; s++)
+            FOR(regime, regimes) {
+                double before = s == first ? 0 : reach[s] + odds.at[s] - log(regimes);
+                FOR(k, end - s) stops[k] = places.at[s + 1 + k] - places.at[s];
+                Piece piece = {order.at + places.at[s], stops[end - s - 1], regime};
+                prefix_sums(&solver, data, rest, piece, stops, end - s, sums);
+                FOR(k, end - s) {
+                    const double *own = sums + k * stride;
+                    double way = before + own[0] + independent_levels(&c, own, level_variance),
+                           *total = reach + s + 1 + k;
+                    if (!isfinite(way)) continue;
+                    *total = fmax(*total, way) + log1p(exp(-fabs(*total - way)));
+                    if (accept(rng, way - *total))
+                        came_from[s + 1 + k] = s, came_as[s + 1 + k] = regime;
+                }
             }
-        }
         if (isinf(reach[end])) continue; /* Nothing here has a density: leave it as it is. */
         for (Index s = first; s < end; s++) marks.at[s] = -1;
         for (Index e = end; e > first; e = came_from[e]) marks.at[came_from[e]] = came_as[e];

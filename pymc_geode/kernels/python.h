@@ -1,10 +1,17 @@
 /* The only C that touches Python: it turns Python arguments into a kernel's parameters. */
 #include <numpy/arrayobject.h>
 
-typedef struct { void *at; Index rows, columns, depth; } Slot;
+typedef struct {
+    void *at;
+    Index rows, columns, depth;
+} Slot;
 /* `kinds` has a letter per parameter: g for a generator, f and i for float64 and int64 inputs,
  * F and I for outputs. */
-typedef struct { int (*run)(const Slot *); const char *kinds; PyMethodDef method; } Entry;
+typedef struct {
+    int (*run)(const Slot *);
+    const char *kinds;
+    PyMethodDef method;
+} Entry;
 enum { MAX_SLOTS = 32 };
 
 static int borrow(const char *module_name, const char *name, void *target) {
@@ -12,7 +19,9 @@ static int borrow(const char *module_name, const char *name, void *target) {
     PyObject *table = module ? PyObject_GetAttrString(module, "__pyx_capi__") : NULL;
     PyObject *capsule = table ? PyMapping_GetItemString(table, name) : NULL;
     if (capsule) *(void **)target = PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule));
-    Py_XDECREF(capsule); Py_XDECREF(table); Py_XDECREF(module);
+    Py_XDECREF(capsule);
+    Py_XDECREF(table);
+    Py_XDECREF(module);
     return capsule != NULL;
 }
 
@@ -38,7 +47,8 @@ static PyObject *fill_slot(Slot *slot, char kind, PyObject *value) {
         (output ? PyArray_ISCARRAY(array) : PyArray_ISCARRAY_RO(array)))
         Py_INCREF(value);
     else if (output)
-        return PyErr_Format(PyExc_TypeError, "a kernel's output must be a writable, C-ordered %s array",
+        return PyErr_Format(PyExc_TypeError,
+                            "a kernel's output must be a writable, C-ordered %s array",
                             kind == 'F' ? "float64" : "int64");
     else if (!(array = (PyArrayObject *)PyArray_FROM_OTF(value, type, NPY_ARRAY_IN_ARRAY)))
         return NULL;
@@ -58,7 +68,8 @@ static int run_entry(const Entry *entry, PyObject *const *values, Py_ssize_t cou
     Slot slots[MAX_SLOTS];
     PyObject *held[MAX_SLOTS];
     int filled = 0, status = -1;
-    while (filled < count && (held[filled] = fill_slot(slots + filled, entry->kinds[filled], values[filled])))
+    while (filled < count &&
+           (held[filled] = fill_slot(slots + filled, entry->kinds[filled], values[filled])))
         filled++;
     if (filled == count) {
         PyThreadState *thread = unlock ? PyEval_SaveThread() : NULL;
@@ -81,6 +92,7 @@ static int export_entry(PyObject *exports, Entry *entry) {
     PyObject *pair = Py_BuildValue("NN", PyCFunction_New(&entry->method, self),
                                    PyLong_FromVoidPtr((void *)entry->run));
     int done = pair && PyDict_SetItemString(exports, entry->method.ml_name, pair) == 0;
-    Py_XDECREF(pair); Py_XDECREF(self);
+    Py_XDECREF(pair);
+    Py_XDECREF(self);
     return done;
 }

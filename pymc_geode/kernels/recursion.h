@@ -19,7 +19,7 @@ typedef struct {
     Index q;
     double rate[2];
     Lanes p[MAX_STATE], white;
-    Lanes count;           /* how many columns each lane's determinant stands for */
+    Lanes count; /* how many columns each lane's determinant stands for */
     const double *x;
     Piece piece;
     Lanes *values;         /* (n, q): data in, innovations out */
@@ -31,10 +31,14 @@ typedef struct {
     int generate;          /* turn standard normal values into a draw instead */
 } Run;
 
-typedef struct { Lanes p[MAX_STATE], white, log_rate[2]; } RunGradient;
+typedef struct {
+    Lanes p[MAX_STATE], white, log_rate[2];
+} RunGradient;
 
 /* Optional outputs of the reverse pass, (n) each, for a run with q <= 1. */
-typedef struct { Lanes *mean, *local_mean, *variance; } RunMoments;
+typedef struct {
+    Lanes *mean, *local_mean, *variance;
+} RunMoments;
 
 /* v = F v, or F' v, on entries `stride` apart. */
 INLINE void advance(Lanes *v, int stride, const double *step, int m, int blocks, int transposed) {
@@ -67,8 +71,10 @@ INLINE Lanes inner(const Lanes *a, const Lanes *b, int s) {
 
 /* Add a' (J - I) v for each block. */
 INLINE void add_rate_slope(Lanes *slope, const Lanes *a, const Lanes *v, int m, int blocks) {
-    UNROLLED(b, blocks) UNROLLED(i, m)
-        slope[b] += a[b * m + i] * (i + 1 < m ? v[b * m + i + 1] - v[b * m + i] : -v[b * m + i]);
+    UNROLLED(b, blocks)
+        UNROLLED(i, m)
+            slope[b] +=
+                a[b * m + i] * (i + 1 < m ? v[b * m + i + 1] - v[b * m + i] : -v[b * m + i]);
 }
 
 INLINE void forward_as(const Run *run, const int m, const int blocks) {
@@ -81,25 +87,30 @@ INLINE void forward_as(const Run *run, const int m, const int blocks) {
     memset(run->state, 0, sizeof(Lanes) * q * s);
     FOR(n, run->piece.n) {
         double gap = n ? run->x[run->piece.members[n]] - run->x[run->piece.members[n - 1]] : 0;
-        if (fabs(gap - last) > 1e-14 * gap) UNROLLED(b, blocks) {
-            step[2 * b] = fmin(run->rate[b] * gap, 300), step[2 * b + 1] = exp(-step[2 * b]);
-            last = gap;
-        }
+        if (fabs(gap - last) > 1e-14 * gap)
+            UNROLLED(b, blocks) {
+                step[2 * b] = fmin(run->rate[b] * gap, 300), step[2 * b + 1] = exp(-step[2 * b]);
+                last = gap;
+            }
         advance_matrix(S, step, m, blocks, 0);
         Lanes *tape = run->tape ? run->tape + n * (s * s + q * s) : NULL;
-        if (tape) memcpy(tape, S, sizeof(Lanes) * s * s), memcpy(run->steps + 4 * n, step, sizeof step);
+        if (tape)
+            memcpy(tape, S, sizeof(Lanes) * s * s), memcpy(run->steps + 4 * n, step, sizeof step);
         UNROLLED(i, s) g[i] = run->p[i] - pick(S + i * s, m, blocks);
         Lanes d = pick(g, m, blocks) + run->white;
         d = d < floor ? floor : d;
         Lanes inverse = run->inverse[n] = run->observed ? run->observed[n] / d : 1 / d;
         UNROLLED(i, s) w[i] = g[i] * inverse;
-        UNROLLED(i, s) UNROLLED(j, s) S[i * s + j] += g[i] * w[j];
-        if (run->generate) FOR(lane, LANES) d[lane] = sqrt(d[lane]);
+        UNROLLED(i, s)
+            UNROLLED(j, s) S[i * s + j] += g[i] * w[j];
+        if (run->generate)
+            FOR(lane, LANES) d[lane] = sqrt(d[lane]);
         FOR(k, q) {
             Lanes f[MAX_STATE], *value = run->values + n * q + k;
             UNROLLED(i, s) f[i] = run->state[k * s + i];
             advance(f, 1, step, m, blocks, 0);
-            if (tape) UNROLLED(i, s) tape[s * s + k * s + i] = f[i];
+            if (tape)
+                UNROLLED(i, s) tape[s * s + k * s + i] = f[i];
             Lanes e = run->generate ? *value * d : *value - pick(f, m, blocks);
             *value = run->generate ? e + pick(f, m, blocks) : e;
             UNROLLED(i, s) run->state[k * s + i] = f[i] + w[i] * e;
@@ -109,7 +120,8 @@ INLINE void forward_as(const Run *run, const int m, const int blocks) {
 
 /* The gradient of -1/2 sum(count log d + e^2 / d). `values` become the precision times the data.
  * The adjoint of f is also what a smoother needs, and that of S, with q = 0, its variance. */
-INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *out, const int m, const int blocks) {
+INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *out, const int m,
+                        const int blocks) {
     const int s = m * blocks;
     const Index q = run->q;
     Lanes A[MAX_STATE * MAX_STATE], g[MAX_STATE], w[MAX_STATE], g_bar[MAX_STATE];
@@ -120,7 +132,8 @@ INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *ou
         const double *step = run->steps + 4 * n;
         UNROLLED(i, s) g[i] = run->p[i] - pick(S + i * s, m, blocks), w[i] = g[i] * inverse;
         UNROLLED(i, s) g_bar[i] = 2 * inner(A + i * s, w, s);
-        Lanes d_bar = -0.5 * (run->count * inverse + inner(g_bar, w, s)), rate_slope[2] = {ZERO, ZERO};
+        Lanes d_bar = -0.5 * (run->count * inverse + inner(g_bar, w, s)),
+              rate_slope[2] = {ZERO, ZERO};
         if (out && !q) {
             Lanes left = pick(g, m, blocks);
             FOR(i, s) left -= 2 * g[i] * inner(A + i * s, g, s);
@@ -147,28 +160,31 @@ INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *ou
         UNROLLED(b, blocks) g_bar[b * m] += d_bar;
         UNROLLED(i, s) {
             slope->p[i] += g_bar[i];
-            UNROLLED(b, blocks) A[i * s + b * m] -= 0.5 * g_bar[i], A[b * m * s + i] -= 0.5 * g_bar[i];
+            UNROLLED(b, blocks)
+                A[i * s + b * m] -= 0.5 * g_bar[i], A[b * m * s + i] -= 0.5 * g_bar[i];
         }
         Lanes matrix_slope[2] = {ZERO, ZERO};
         UNROLLED(i, s) add_rate_slope(matrix_slope, A + i * s, S + i * s, m, blocks);
-        UNROLLED(b, blocks) slope->log_rate[b] += step[2 * b] * (rate_slope[b] + 2 * matrix_slope[b]);
+        UNROLLED(b, blocks)
+            slope->log_rate[b] += step[2 * b] * (rate_slope[b] + 2 * matrix_slope[b]);
         advance_matrix(A, step, m, blocks, 1);
     }
 }
 
 /* Each size is compiled apart, so that its small loops unroll. */
-#define BY_SIZE(function, ...)                                    \
-    switch (2 * run->m + run->blocks) {                           \
-    case 3: function(__VA_ARGS__, 1, 1); break;                   \
-    case 4: function(__VA_ARGS__, 1, 2); break;                   \
-    case 5: function(__VA_ARGS__, 2, 1); break;                   \
-    case 6: function(__VA_ARGS__, 2, 2); break;                   \
-    case 7: function(__VA_ARGS__, 3, 1); break;                   \
-    default: function(__VA_ARGS__, 3, 2);                         \
+#define BY_SIZE(function, ...)                                                                     \
+    switch (2 * run->m + run->blocks) {                                                            \
+    case 3: function(__VA_ARGS__, 1, 1); break;                                                    \
+    case 4: function(__VA_ARGS__, 1, 2); break;                                                    \
+    case 5: function(__VA_ARGS__, 2, 1); break;                                                    \
+    case 6: function(__VA_ARGS__, 2, 2); break;                                                    \
+    case 7: function(__VA_ARGS__, 3, 1); break;                                                    \
+    default: function(__VA_ARGS__, 3, 2);                                                          \
     }
 
 __attribute__((noinline)) static void forward(const Run *run) { BY_SIZE(forward_as, run) }
 
-__attribute__((noinline)) static void backward(const Run *run, RunGradient *slope, const RunMoments *out) {
+__attribute__((noinline)) static void backward(const Run *run, RunGradient *slope,
+                                               const RunMoments *out) {
     BY_SIZE(backward_as, run, slope, out)
 }

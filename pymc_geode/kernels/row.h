@@ -14,12 +14,20 @@ typedef struct {
 } Row;
 
 /* Many rows' statistics, as Python's Statistics holds them. */
-typedef struct { Reals count, residual, scores; Ints start; Reals hidden; } Rows;
+typedef struct {
+    Reals count, residual, scores;
+    Ints start;
+    Reals hidden;
+} Rows;
 
 INLINE Row row_at(const Rows *rows, Index i) {
     Index d = rows->scores.columns, first = rows->start.at[i];
-    return (Row){rows->count.at[i], rows->residual.at[i], rows->scores.at + i * d,
-                 rows->hidden.at + first * d, d, rows->start.at[i + 1] - first};
+    return (Row){rows->count.at[i],
+                 rows->residual.at[i],
+                 rows->scores.at + i * d,
+                 rows->hidden.at + first * d,
+                 d,
+                 rows->start.at[i + 1] - first};
 }
 
 typedef struct {
@@ -33,14 +41,16 @@ typedef struct {
 
 static Conditional new_conditional(Scratch *scratch, Index d, int gaps) {
     Index r = gaps ? d : 0;
-    return (Conditional){NEW(double, r * r), NEW(double, r), NEW(double, r * d), NEW(double, d), 0, 0};
+    return (Conditional){
+        NEW(double, r *r), NEW(double, r), NEW(double, r *d), NEW(double, d), 0, 0};
 }
 
 /* Factorise M, and leave factor^-1 L K b in v. */
 static void condition_on_gaps(Conditional *c, const Row *row, const double *u) {
     Index d = row->d, r = row->r;
     FOR(j, d) c->vector[j] = sqrt(1 - u[j]);
-    FOR(h, r) FOR(j, d) c->wide[h * d + j] = row->hidden[h * d + j] * c->vector[j];
+    FOR(h, r)
+        FOR(j, d) c->wide[h * d + j] = row->hidden[h * d + j] * c->vector[j];
     FOR(j, d) c->vector[j] *= row->scores[j];
     /* M is singular to rounding only if the row has fewer entries than noiseless axes. */
     for (double jitter = 0; jitter < 1; jitter = fmax(1e-14, jitter * 100)) {
@@ -66,7 +76,9 @@ INLINE void condition(Conditional *c, const Row *row, const double *u) {
 }
 
 /* The terms of the log density that all rows share. */
-typedef struct { double log_u, log_noise, precision; } Normaliser;
+typedef struct {
+    double log_u, log_noise, precision;
+} Normaliser;
 
 static Normaliser normaliser(const double *u, Index d, double sigma2) {
     LogSum log_u = EMPTY_LOG_SUM;
@@ -81,7 +93,8 @@ INLINE double log_density(const Conditional *c, const Row *row, Normaliser z) {
 
 /* After `condition`: the complete row's scores. Their mean if rng is NULL, else a draw. */
 static void complete(Conditional *c, const Row *row, Random rng, double sigma2, double *scores) {
-    if (rng) FOR(h, row->r) c->v[h] += sqrt(sigma2) * random_standard_normal(rng);
+    if (rng)
+        FOR(h, row->r) c->v[h] += sqrt(sigma2) * random_standard_normal(rng);
     solve_upper(c->factor, c->v, row->r);
     copy(scores, row->scores, row->d);
     FOR(h, row->r) add_scaled(scores, c->v[h], row->hidden + h * row->d, row->d);
@@ -98,6 +111,7 @@ INLINE void draw_latent(Random rng, const double *scores, const double *u, Index
                         double *latent) {
     FOR(j, d) {
         double keep = 1 - u[j];
-        latent[j] = keep > 0 ? keep * scores[j] + sqrt(keep * sigma2) * random_standard_normal(rng) : 0;
+        latent[j] =
+            keep > 0 ? keep * scores[j] + sqrt(keep * sigma2) * random_standard_normal(rng) : 0;
     }
 }

@@ -7,7 +7,7 @@ KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, R
     Index batch = 256;
     double tolerance = 1e-15;
     SCRATCH;
-    double *gram = NEW(double, d * d), *picked = NEW(double, batch * d), *work = NEW(double, 2 * d);
+    double *gram = NEW(double, d *d), *picked = NEW(double, batch *d), *work = NEW(double, 2 * d);
     int *pivot = NEW(int, d);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, gap_start.rows - 1) {
@@ -26,7 +26,8 @@ KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, R
         }
         scipy_dpstrf("U", &d, gram, &d, pivot, &rank, &tolerance, work, &info);
         clear(factor, d * d);
-        FOR(j, d) FOR(h, smaller(j + 1, rank)) factor[h * d + pivot[j] - 1] = gram[j * d + h];
+        FOR(j, d)
+            FOR(h, smaller(j + 1, rank)) factor[h * d + pivot[j] - 1] = gram[j * d + h];
     }
     return 0;
 }
@@ -55,7 +56,8 @@ KERNEL row_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
         quadratic.at[i] = c.quadratic;
         complete(&c, &row, NULL, sigma2, mean.at + i * d);
         spread(&c, &row);
-        FOR(h, row.r) FOR(j, d) variance.at[i * d + j] += square(c.wide[h * d + j]);
+        FOR(h, row.r)
+            FOR(j, d) variance.at[i * d + j] += square(c.wide[h * d + j]);
     }
     return 0;
 }
@@ -91,7 +93,8 @@ static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma
         FOR(h, r) {
             double step = c->v[h] - mean[h];
             mean[h] += step / (s + 1);
-            variance[h] += (sigma2.at[s] * c->factor[h * r + h] + step * (c->v[h] - mean[h])) / sigma2.rows;
+            variance[h] +=
+                (sigma2.at[s] * c->factor[h * r + h] + step * (c->v[h] - mean[h])) / sigma2.rows;
         }
     }
 }
@@ -105,14 +108,15 @@ KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
     double share = 1.0 / draws, noise = share * sum(sigma2.at, draws);
     SCRATCH;
     Conditional c = new_conditional(scratch, d, 1);
-    double *latent = NEW(double, draws * d), *centre = NEW(double, d), *cov = NEW(double, d * d);
-    double *picked = NEW(double, batch * d), *product = NEW(double, batch * d);
+    double *latent = NEW(double, draws *d), *centre = NEW(double, d), *cov = NEW(double, d *d);
+    double *picked = NEW(double, batch *d), *product = NEW(double, batch *d);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, count.rows) {
         Row row = row_at(&rows, i);
         if (!row.r) continue;
         if (row.r == gap_start.at[i + 1] - gap_start.at[i]) {
-            few_gap_moments(&c, &row, u, sigma2, mean.at + gap_start.at[i], variance.at + gap_start.at[i]);
+            few_gap_moments(&c, &row, u, sigma2, mean.at + gap_start.at[i],
+                            variance.at + gap_start.at[i]);
             continue;
         }
         clear(cov, d * d), clear(centre, d);
@@ -122,7 +126,8 @@ KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
             complete(&c, &row, NULL, 0, latent + s * d);
             spread(&c, &row);
             FOR(j, d) latent[s * d + j] *= 1 - us[j];
-            FOR(h, row.r) FOR(j, d) c.wide[h * d + j] *= 1 - us[j];
+            FOR(h, row.r)
+                FOR(j, d) c.wide[h * d + j] *= 1 - us[j];
             add_column_products(cov, share * sigma2.at[s], c.wide, row.r, d);
             FOR(j, d) cov[j * d + j] += share * sigma2.at[s] * (1 - us[j]);
             add_scaled(centre, share, latent + s * d, d);
@@ -159,7 +164,8 @@ KERNEL draw_gaps(Random rng, Reals count, Reals residual, Reals scores, Ints sta
         complete(&c, &row, rng, sigma2, latent);
         draw_latent(rng, latent, u.at, d, sigma2, latent);
         for (Index g = gap_start.at[i]; g < gap_start.at[i + 1]; g++)
-            values.at[g] = dot(axes.at + gap_column.at[g] * d, latent, d) + sigma * random_standard_normal(rng);
+            values.at[g] = dot(axes.at + gap_column.at[g] * d, latent, d) +
+                           sigma * random_standard_normal(rng);
     }
     return 0;
 }

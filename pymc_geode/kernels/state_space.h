@@ -12,8 +12,11 @@ static Run new_run(Scratch *scratch, const Covariance *c, Index n, Index columns
     FOR(i, 2 * c->orders.rows) m = larger(m, c->orders.at[i]);
     Run run = {0};
     run.x = c->x.at;
-    run.values = NEW(Lanes, n * q + 4 * n), run.inverse = NEW(Lanes, n), run.state = NEW(Lanes, q * MAX_STATE);
-    if (taped) run.tape = NEW(Lanes, n * larger(m * m + q * m, 4 * m * m + 4 * m)), run.steps = NEW(double, 4 * n);
+    run.values = NEW(Lanes, n * q + 4 * n), run.inverse = NEW(Lanes, n),
+    run.state = NEW(Lanes, q * MAX_STATE);
+    if (taped)
+        run.tape = NEW(Lanes, n * larger(m * m + q * m, 4 * m * m + 4 * m)),
+        run.steps = NEW(double, 4 * n);
     return run;
 }
 
@@ -44,8 +47,11 @@ static void gather(Run *run, Reals data, Index first, Index width, Index padded)
     }
 }
 
-static void scatter(const Run *run, const Lanes *source, Index stride, double *target, Index columns, Index first, Index width) {
-    FOR(n, run->piece.n) copy(target + run->piece.members[n] * columns + first, (const double *)(source + n * stride), width);
+static void scatter(const Run *run, const Lanes *source, Index stride, double *target,
+                    Index columns, Index first, Index width) {
+    FOR(n, run->piece.n)
+        copy(target + run->piece.members[n] * columns + first,
+             (const double *)(source + n * stride), width);
 }
 
 /* The unshared columns share one covariance, so they ride as right-hand sides. */
@@ -57,7 +63,8 @@ static void load_rest(Run *run, const Covariance *c, Reals data, double rest, Pi
 }
 
 /* Up to eight shared columns less `levels`, and a second right-hand side that is constant. */
-static Index load_shared(Run *run, const Covariance *c, Reals data, Piece piece, Index first, Lanes levels, Lanes constant) {
+static Index load_shared(Run *run, const Covariance *c, Reals data, Piece piece, Index first,
+                         Lanes levels, Lanes constant) {
     Index width = smaller(LANES, n_shared(c) - first);
     load_kernels(run, c, piece, first, 2);
     gather(run, data, first, width, LANES);
@@ -70,8 +77,10 @@ static void state_space_sums(Run *run, const Covariance *c, Reals data, double r
     Index R = n_shared(c), stride = 1 + 2 * R;
     for (Index first = rest > 0 ? -LANES : 0; first < R; first += LANES) {
         Index width = 1, n = 0;
-        if (first < 0) load_rest(run, c, data, rest, piece);
-        else width = load_shared(run, c, data, piece, first, ZERO, ZERO + 1);
+        if (first < 0)
+            load_rest(run, c, data, rest, piece);
+        else
+            width = load_shared(run, c, data, piece, first, ZERO, ZERO + 1);
         forward(run);
         LogSum log_precision = EMPTY_LOG_SUM;
         Lanes yy = ZERO, ones = ZERO, cross = ZERO;
@@ -82,24 +91,30 @@ static void state_space_sums(Run *run, const Covariance *c, Reals data, double r
                 FOR(k, first < 0 ? run->q : 1) yy += e[k] * e[k] * inverse;
                 if (first >= 0) ones += e[1] * e[1] * inverse, cross += e[0] * e[1] * inverse;
             }
-            double *out = sums + stop * stride, log_part = log_total(log_precision) - n * width * LOG_2PI;
+            double *out = sums + stop * stride,
+                   log_part = log_total(log_precision) - n * width * LOG_2PI;
             out[0] += 0.5 * ((first < 0 ? rest : 1) * log_part - sum((double *)&yy, LANES));
-            if (first >= 0) FOR(lane, width) out[1 + first + lane] = ones[lane], out[1 + R + first + lane] = cross[lane];
+            if (first >= 0)
+                FOR(lane, width)
+                    out[1 + first + lane] = ones[lane], out[1 + R + first + lane] = cross[lane];
         }
     }
 }
 
-static void state_space_gradient(Run *run, const Covariance *c, Reals data, double rest, Piece piece,
-                                 const double *level_mean, const double *level_sd, Gradient *g) {
+static void state_space_gradient(Run *run, const Covariance *c, Reals data, double rest,
+                                 Piece piece, const double *level_mean, const double *level_sd,
+                                 Gradient *g) {
     Index R = n_shared(c);
     const Index *orders = c->orders.at + 2 * piece.regime;
     double *by_kernel = g->kernels + piece.regime * PARAMETERS;
     for (Index first = rest > 0 ? -LANES : 0; first < R; first += LANES) {
         Index column = first < 0 ? R : first, width = data.columns - R;
-        if (first < 0) load_rest(run, c, data, rest, piece);
+        if (first < 0)
+            load_rest(run, c, data, rest, piece);
         else {
             Lanes mean = ZERO, sd = ZERO;
-            FOR(lane, smaller(LANES, R - first)) mean[lane] = level_mean[first + lane], sd[lane] = level_sd[first + lane];
+            FOR(lane, smaller(LANES, R - first))
+                mean[lane] = level_mean[first + lane], sd[lane] = level_sd[first + lane];
             width = load_shared(run, c, data, piece, first, mean, sd);
         }
         RunGradient slope = {};
@@ -112,12 +127,14 @@ static void state_space_gradient(Run *run, const Covariance *c, Reals data, doub
                 if (run->blocks > 1) v.shared += slope.p[run->m + i][lane] * MATERN[orders[1]][i];
             }
             pull_back(c, piece.regime, column + lane, v, g);
-            FOR(b, run->blocks) by_kernel[b ? SHARED_RATE : LOCAL_RATE] += slope.log_rate[b][lane] / run->rate[b];
+            FOR(b, run->blocks)
+                by_kernel[b ? SHARED_RATE : LOCAL_RATE] += slope.log_rate[b][lane] / run->rate[b];
         }
     }
 }
 
-static void state_space_simulate(Run *run, const Covariance *c, Reals noise, Piece piece, double *draws) {
+static void state_space_simulate(Run *run, const Covariance *c, Reals noise, Piece piece,
+                                 double *draws) {
     run->generate = 1;
     for (Index first = 0; first < noise.columns; first += LANES) {
         Index width = smaller(LANES, noise.columns - first);
@@ -128,7 +145,8 @@ static void state_space_simulate(Run *run, const Covariance *c, Reals noise, Pie
     }
 }
 
-static void state_space_smooth(Run *run, const Covariance *c, Reals data, Piece piece, const Smoothed *out) {
+static void state_space_smooth(Run *run, const Covariance *c, Reals data, Piece piece,
+                               const Smoothed *out) {
     Lanes *observed = run->values + piece.n;
     RunMoments moments = {observed + piece.n, observed + 2 * piece.n, observed + 3 * piece.n};
     RunGradient unused = {};

@@ -44,26 +44,33 @@ KERNEL summarise_columns(Reals block, RealsOut summary) {
 KERNEL fill_by_ridge(RealsOut block, Reals design, Reals whole, Reals penalty) {
     Index n = block.columns, k = design.columns;
     SCRATCH;
-    double *system = NEW(double, k * k), *weights = NEW(double, k), *picked = NEW(double, n * k);
+    double *system = NEW(double, k *k), *weights = NEW(double, k), *picked = NEW(double, n *k);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, block.rows) {
         double *row = block.at + i * n;
         Index gaps = 0, used = 0;
         FOR(j, n) gaps += isnan(row[j]);
         if (!gaps) continue;
-        int subtract = 2 * gaps < n; /* Touch the gaps or the observed entries, whichever are fewer. */
+        int subtract =
+            2 * gaps < n; /* Touch the gaps or the observed entries, whichever are fewer. */
         clear(weights, k);
         FOR(j, n) {
             int gap = isnan(row[j]);
             if (!gap) add_scaled(weights, row[j], design.at + j * k, k);
             if (gap == subtract) copy(picked + k * used++, design.at + j * k, k);
         }
-        if (subtract) copy(system, whole.at, k * k); else clear(system, k * k);
+        if (subtract)
+            copy(system, whole.at, k * k);
+        else
+            clear(system, k * k);
         add_column_products(system, subtract ? -1 : 1, picked, used, k);
         FOR(j, k) system[j * k + j] += penalty.at[j];
-        if (cholesky(system, k)) clear(weights, k);
-        else solve_lower(system, weights, k), solve_upper(system, weights, k);
-        FOR(j, n) if (isnan(row[j])) row[j] = dot(weights, design.at + j * k, k);
+        if (cholesky(system, k))
+            clear(weights, k);
+        else
+            solve_lower(system, weights, k), solve_upper(system, weights, k);
+        FOR(j, n)
+            if (isnan(row[j])) row[j] = dot(weights, design.at + j * k, k);
     }
     return 0;
 }
@@ -73,13 +80,14 @@ KERNEL fill_by_ridge(RealsOut block, Reals design, Reals whole, Reals penalty) {
 KERNEL fill_by_precision(RealsOut block, Reals precision, RealsOut spread) {
     Index n = block.columns;
     SCRATCH;
-    double *system = NEW(double, n * n), *mean = NEW(double, n);
+    double *system = NEW(double, n *n), *mean = NEW(double, n);
     Index *at = NEW(Index, n);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, block.rows) {
         double *row = block.at + i * n;
         Index m = 0;
-        FOR(j, n) if (isnan(row[j])) at[m++] = j, row[j] = 0;
+        FOR(j, n)
+            if (isnan(row[j])) at[m++] = j, row[j] = 0;
         FOR(a, m) {
             const double *of_gap = precision.at + at[a] * n;
             mean[a] = -dot(of_gap, row, n);

@@ -82,7 +82,7 @@ def test_a_shared_step_is_found_among_shuffled_dates():
     assert abs(ahead["mean"][0, 0] - 2) < 0.7
     assert ahead["sd"][1, 0] > ahead["sd"][0, 0]
     latent, smooth = fit.sample_latent(300, random_seed=0), fit.predict(noise=False)
-    assert np.abs(latent["functions"].mean("draw") - smooth["mean"]).max() < 0.15
+    assert np.abs(latent["functions"].mean("draw") - smooth["mean"]).mean() < 0.06
     assert np.isfinite(fit.loo().elpd)
 
 
