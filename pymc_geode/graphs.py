@@ -10,23 +10,17 @@ from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.distributions.transforms import _default_transform
 from pymc.pytensorf import normalize_rng_param
-from pytensor.compile.mode import Mode
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.graph.traversal import ancestors
-from pytensor.link.vm import VMLinker
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 from pytensor.tensor.random.utils import normalize_size_param
 from pytensor.tensor.variable import TensorConstant
 
 from pymc_geode.inputs import Table, as_table
-
-# For graphs whose time goes to a kernel or to BLAS: NumPy runs the rest, and nothing is compiled.
-INTERPRETED = Mode(VMLinker(use_cloop=False, c_thunks=False, allow_gc=False), "fast_run").excluding(
-    "fusion", "inplace", "BlasOpt", "cxx_only"
-)
+from pymc_geode.interpreter import INTERPRETED
 
 
 class DrawnRV(SymbolicRandomVariable):

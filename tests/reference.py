@@ -8,6 +8,7 @@ MATERN = {
     "Matern12": lambda r: np.exp(-r),
     "Matern32": lambda r: (1 + np.sqrt(3) * r) * np.exp(-np.sqrt(3) * r),
     "Matern52": lambda r: (1 + np.sqrt(5) * r + 5 * r**2 / 3) * np.exp(-np.sqrt(5) * r),
+    "Cosine": lambda r: np.cos(2 * np.pi * r),
     "ExpQuad": lambda r: np.exp(-(r**2) / 2),
 }
 

@@ -159,6 +159,11 @@ class Design:
         """The distinct inputs."""
         return Sites.of(self.x)
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether the model needs the dense solver."""
+        return self.x.shape[1] > 1 or "expquad" in self.kernels[:2]
+
     @cached_property
     def spacing(self) -> float:
         """The usual distance between neighbouring inputs."""

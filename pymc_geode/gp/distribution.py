@@ -13,6 +13,7 @@ from pymc_geode import kernels
 from pymc_geode.geode.basis import Basis
 from pymc_geode.gp.covariance import (
     by_regime,
+    check_dense_size,
     covariance_graph,
     is_independent,
     kernel_matrices,
@@ -301,7 +302,11 @@ class MultiOutputGP(pm.Continuous):
         covariance = covariance_graph(x, cov_local, cov_shared, sigma, weights, solver)
 
         labels, centres = _as_partition(z, regimes, n, len(covariance.orders)), None
-        if (fixed := constant_value(labels)) is not None:
+        fixed = constant_value(labels)
+        if covariance.is_dense:
+            longest = n if fixed is None else np.unique(fixed, return_counts=True)[1].max()
+            check_dense_size(longest, "a piece")
+        if fixed is not None:
             centres = piece_centres(x, covariance.order, fixed)
         elif not is_independent(cov_level):
             padded, count = PieceCentres()(x, covariance.order, labels)

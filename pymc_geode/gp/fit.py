@@ -1,7 +1,7 @@
 """``fit_gp``: the design, the model and its posterior in one call."""
 
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,14 +10,15 @@ import pymc as pm
 import xarray as xr
 from pymc.util import get_random_generator
 
+from pymc_geode.blocks import spans
 from pymc_geode.fit import Fit, evenly
 from pymc_geode.gp.design import Design, choose_design, input_labels
 from pymc_geode.gp.locations import as_numbers
 from pymc_geode.gp.model import add_gp, kernel_name
 from pymc_geode.gp.posterior import Draw, Draws
-from pymc_geode.gp.predict import Placement, predict_draw
+from pymc_geode.gp.predict import summarise
 from pymc_geode.gp.sampler import find_mode, sample_from_mode
-from pymc_geode.imputation import Filler, mixture_summary
+from pymc_geode.imputation import Filler
 from pymc_geode.inputs import as_table, label_codes, listed, whole_number
 from pymc_geode.labels import coordinates, labelled, summary_dataset, tail_probability
 from pymc_geode.runtime import progress_bars, require_memory
@@ -109,30 +110,17 @@ class GPFit(Fit):
             rows, terms = input_labels(x_new, x), design.axis.regressors(x, regressors)
         elif regressors is not None:
             terms = design.axis.regressors(x, regressors)
-        place = Placement(design, x)
-        n_bytes = 300 * len(place.all_inputs) * self.table.shape[1]
+        inputs = len(design.x) + 2 * len(x)
+        n_bytes = 300 * inputs * self.table.shape[1]
         require_memory(n_bytes, f"Predicting at {len(x):,} inputs", "Predict in batches.")
-        positions = evenly(
-            len(self._draws), draws or self._affordable(len(place.all_inputs), 20, 200)
-        )
-
-        def work(draw: Draw) -> np.ndarray:
-            weight, mean, variance = predict_draw(
-                place, draw.solver, draw.residual, draw.new_level, noise
-            )
-            mean, variance = (mean + terms @ draw.coefficients)[..., chosen], variance[..., chosen]
-            return weight * np.stack([np.ones(mean.shape), mean, variance + mean**2])
-
-        # Draws are pooled within each of the two pieces, and the intervals are that mixture's.
-        weight, first, second = reduce(
-            np.add, self._draws.map(work, positions, "Predicting", place)
-        ).reshape(3, 2, -1)
-        mean, second = (moment / np.maximum(weight, 1e-300) for moment in (first, second))
-        variance = np.maximum(second - mean**2, 1e-30)
-        summary = mixture_summary(weight / len(positions), mean, variance, tail).reshape(
-            4, len(x), -1
-        )
-        summary *= design.scale[chosen]
+        positions = evenly(len(self._draws), draws or self._affordable(inputs, 20, 200))
+        # The dense solver holds a matrix over each piece's fitted and new inputs together.
+        batches = spans(len(x), max(len(design.x) // 2, 200) if design.is_dense else len(x))
+        parts = [
+            summarise(self._draws, positions, x[batch], terms[batch], chosen, noise, tail)
+            for batch in batches
+        ]
+        summary = np.concatenate(parts, axis=1) * design.scale[chosen]
         summary[[0, 2, 3]] += design.offset[chosen]
         labels = replace(self.table, rows=rows, columns=self.table.columns[chosen])
         return summary_dataset(labels, tail, summary.__getitem__)

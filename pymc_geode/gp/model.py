@@ -7,22 +7,13 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_geode.gp.covariance import KernelTable
+from pymc_geode.gp.covariance import BUILT_IN, KernelTable
 from pymc_geode.gp.design import Design
 from pymc_geode.gp.distribution import MultiOutputGP
 from pymc_geode.gp.partition import Partition
 from pymc_geode.gp.solver import NOISE
 
-KERNELS = {
-    kernel.__name__.lower(): kernel
-    for kernel in (
-        pm.gp.cov.Matern12,
-        pm.gp.cov.Matern32,
-        pm.gp.cov.Matern52,
-        pm.gp.cov.ExpQuad,
-        pm.gp.cov.Exponential,
-    )
-}
+KERNELS = {kernel.__name__.lower(): kernel for kernel in BUILT_IN}
 NOISE_FLOOR = 1e-4  # In deviations of each output. Without it, identical outputs have no posterior.
 
 

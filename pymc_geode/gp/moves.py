@@ -1,4 +1,4 @@
-"""Moves on a partition's marks: a blocked draw of many cuts on a line, and local proposals."""
+"""Moves on a partition's marks: a blocked draw of many cuts on a line, and local steps."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,33 +11,22 @@ from pymc_geode.gp.solver import Covariance
 
 KEPT = 0.3  # The chance that a cut is held still, which bounds the stretches to be summed over.
 SPARE_CANDIDATES = 8
+MOVES_PER_CELL = 6
 
 
 @dataclass(frozen=True, eq=False)
 class Likelihood:
-    """The GP's likelihood as a function of the partition. Pieces are computed once each."""
+    """The GP's likelihood as a function of the partition."""
 
     covariance: Covariance
     data: np.ndarray
     rest: float
-    known: dict[bytes, np.ndarray]
 
-    def sums(self, labels: np.ndarray) -> np.ndarray:
-        """(K, 1 + 2 R), by rising label."""
-        order = np.argsort(labels, kind="stable")
-        members = np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
-        regimes = len(self.covariance.kernels)
-        keys = [piece.tobytes() + bytes([labels[piece[0]] % regimes]) for piece in members]
-        wanted, new = np.full(len(labels), -1), []
-        for key, piece in zip(keys, members):
-            if key not in self.known:
-                wanted[piece] = labels[piece]
-                new.append(key)
-        if new:
-            sums = np.empty((len(new), 1 + 2 * self.covariance.weights.shape[1]))
-            kernels.gp.piece_sums(*self.covariance, wanted, self.data, self.rest, sums)
-            self.known.update(zip(new, sums))
-        return np.array([self.known[key] for key in keys])
+    def sums(self, labels: np.ndarray, pieces: int) -> np.ndarray:
+        """(pieces, 1 + 2 R), by rising label."""
+        sums = np.empty((pieces, 1 + 2 * self.covariance.weights.shape[1]))
+        kernels.gp.piece_sums(*self.covariance, labels, self.data, self.rest, sums)
+        return sums
 
     def joined(self, sums: np.ndarray, level: np.ndarray) -> float:
         """The log likelihood, with this covariance for the levels."""
@@ -93,35 +82,28 @@ class CutSampler:
         return marks, np.flatnonzero(held)
 
 
-def _propose(
-    rng: np.random.Generator, marks: np.ndarray, sites: Sites, regimes: int
-) -> tuple[np.ndarray, float] | None:
-    """A birth, a death, a shift or a change of regime, with the log ratio of proposal chances."""
-    fixed = int(sites.on_a_line)  # The first site always starts a piece.
-    on, off = np.flatnonzero(marks[fixed:] >= 0) + fixed, np.flatnonzero(marks < 0)
-    kind, marks = rng.integers(4 + (regimes > 1)), marks.copy()
-    if kind == 4:
-        marks[rng.choice(np.flatnonzero(marks >= 0))] = rng.integers(regimes)
-        return marks, 0.0
-    if kind == 0 and len(off):
-        marks[off[rng.integers(len(off))]] = rng.integers(regimes)
-        return marks, np.log(len(off) * regimes / (len(on) + 1))
-    if kind == 0 or not len(on):
-        return None
-    site = on[rng.integers(len(on))]
-    if kind == 1:
-        marks[site] = -1
-        return (marks, -np.log((len(off) + 1) * regimes / len(on))) if len(on) + fixed > 1 else None
-    if not len(off):
-        return None
-    if rng.random() < 0.2:
-        target = off[rng.integers(len(off))]
-    else:
-        target = rng.choice(sites.neighbours[site])
-        if marks[target] >= 0 or site not in sites.neighbours[target]:
-            return None
-    marks[[site, target]] = marks[[target, site]]
-    return marks, 0.0
+class CellSampler:
+    """Metropolis steps on cells. Their number follows that of the cells, while tuning."""
+
+    def __init__(self, sites: Sites, sparsity: float, tune: int) -> None:
+        self.sites, self.sparsity, self.tuning, self.cells = sites, sparsity, tune, 1.0
+
+    def draw(
+        self,
+        rng: np.random.Generator,
+        marks: np.ndarray,
+        likelihood: Likelihood,
+        level_variance: float,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """New marks under independent levels. They form one stretch, from the first site."""
+        if self.tuning:
+            self.tuning -= 1
+            self.cells += 0.2 * ((marks >= 0).sum() - self.cells)
+        sites, marks = self.sites, marks.copy()
+        given = *likelihood.covariance, likelihood.data, likelihood.rest, level_variance
+        places = sites.at, sites.of_input, sites.neighbours, self.sparsity
+        kernels.gp.move_cells(rng, *given, *places, int(MOVES_PER_CELL * self.cells), marks)
+        return marks, np.zeros(1, int)
 
 
 def local_moves(
@@ -131,12 +113,15 @@ def local_moves(
     regimes: int,
     score: Callable[[np.ndarray], float],
     count: int,
+    current: float | None = None,
 ) -> np.ndarray:
-    """Metropolis steps under a log posterior of the marks."""
-    current = None
+    """Metropolis steps under a log posterior of the marks, whose ``current`` value may be known."""
+    log_ratio, fixed = np.empty(1), int(sites.on_a_line)  # The first site always starts a piece.
     for _ in range(count):
-        if (proposal := _propose(rng, marks, sites, regimes)) is not None:
-            current, proposed = score(marks) if current is None else current, score(proposal[0])
-            if -rng.exponential() < proposed - current + proposal[1]:
-                marks, current = proposal[0], proposed
+        trial = marks.copy()
+        kernels.gp.propose_marks(rng, sites.neighbours, regimes, fixed, trial, log_ratio)
+        if log_ratio[0] > -np.inf:
+            current, proposed = score(marks) if current is None else current, score(trial)
+            if -rng.exponential() < proposed - current + log_ratio[0]:
+                marks, current = trial, proposed
     return marks

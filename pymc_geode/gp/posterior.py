@@ -14,7 +14,7 @@ from pymc_geode.gp.design import Design
 from pymc_geode.gp.locations import piece_centres, rising
 from pymc_geode.gp.model import Hyperparameters
 from pymc_geode.gp.solver import Covariance, Solver
-from pymc_geode.graphs import INTERPRETED
+from pymc_geode.interpreter import INTERPRETED
 from pymc_geode.runtime import parallel_map
 
 
@@ -26,7 +26,7 @@ class Draw:
     solver: Solver
     residual: np.ndarray  # (N, D): the completed data less the regression, in standard units
     coefficients: np.ndarray  # (Q, D)
-    new_level: tuple[Any, Any]  # As `predict_draw` takes it.
+    new_level: tuple[Any, Any]  # As `predict.py` takes it.
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
-"""Predictions at new inputs, for one posterior draw."""
+"""Predictions at new inputs."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from scipy.spatial import KDTree
 
 from pymc_geode.gp.design import Design
 from pymc_geode.gp.partition import EXPECTED_CHANGES, sparsity_for
+from pymc_geode.gp.posterior import Draw, Draws
 from pymc_geode.gp.solver import LOCAL_VARIANCE, NOISE, SHARED_VARIANCE, SHARED_WHITE, Solver
+from pymc_geode.imputation import mixture_summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,16 +83,12 @@ def _new_piece(
     mean, spread = np.zeros((1, loadings.shape[1])), weights[0] * own
     if cross is not None:
         mean, spread = solver.predict_levels(pull, cross, own)
-    # A dense solver's variances are in its matrices.
-    local, shared = (m[:, 0, 0].mean() if m.size else 1.0 for m in solver.covariance[-2:])
-    spread = (
-        spread + weights[1] * kernels[SHARED_VARIANCE] * shared + weights[2] * kernels[SHARED_WHITE]
-    )
-    own_variance = kernels[LOCAL_VARIANCE] * local + noise * kernels[NOISE]
+    spread = spread + weights[1] * kernels[SHARED_VARIANCE] + weights[2] * kernels[SHARED_WHITE]
+    own_variance = kernels[LOCAL_VARIANCE] + noise * kernels[NOISE]
     return mean @ loadings.T, own_variance + spread @ loadings.T**2
 
 
-def predict_draw(
+def _predict_draw(
     place: Placement, solver: Solver, residual: np.ndarray, level: tuple[Any, Any], noise: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The weight (2, n, 1), and the mean and variance (2, n, D) in each new input's two pieces.
@@ -113,3 +111,33 @@ def predict_draw(
     mean[1, place.between], variance[1, place.between] = found.mean[n_fitted + n :], total[n:]
     chance = place.second_chance(len(pull))[:, None]
     return np.stack([1 - chance, chance]), mean, variance
+
+
+def summarise(
+    draws: Draws,
+    positions: np.ndarray,
+    x: np.ndarray,
+    regressors: np.ndarray,
+    columns: np.ndarray,
+    noise: bool,
+    tail: float,
+) -> np.ndarray:
+    """(4, n, columns): the mean, deviation and interval over some draws, in standard units."""
+    place = Placement(draws.design, x)
+
+    def work(draw: Draw) -> np.ndarray:
+        weight, mean, variance = _predict_draw(
+            place, draw.solver, draw.residual, draw.new_level, noise
+        )
+        mean, variance = (
+            (mean + regressors @ draw.coefficients)[..., columns],
+            variance[..., columns],
+        )
+        return weight * np.stack([np.ones(mean.shape), mean, variance + mean**2])
+
+    # Draws are pooled within each of the two pieces, and the intervals are that mixture's.
+    totals = reduce(np.add, draws.map(work, positions, "Predicting", place))
+    weight, first, second = totals.reshape(3, 2, -1)
+    mean, second = (moment / np.maximum(weight, 1e-300) for moment in (first, second))
+    variance = np.maximum(second - mean**2, 1e-30)
+    return mixture_summary(weight / len(positions), mean, variance, tail).reshape(4, len(x), -1)

@@ -15,7 +15,7 @@ from scipy.optimize import minimize
 from pymc_geode.gp.design import Design, interpolated
 from pymc_geode.gp.model import Hyperparameters
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
-from pymc_geode.graphs import INTERPRETED
+from pymc_geode.interpreter import INTERPRETED
 from pymc_geode.runtime import n_threads, progress, serial_blas
 from pymc_geode.steps import Point
 

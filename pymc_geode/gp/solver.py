@@ -24,6 +24,11 @@ class Covariance(NamedTuple):
     local: Any
     shared: Any
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether built-in kernels go to the dense solver."""
+        return self.x.shape[1] > 1 or self.orders.min() < 0
+
     def without(self, parameters: Any) -> "Covariance":
         """With some of each regime's parameters at zero."""
         kernels = self.kernels.copy()

@@ -1,6 +1,7 @@
 """The GP's steps: ``PartitionGibbs`` for the partition, and ``LatentGibbs`` for the linear parts."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +12,7 @@ from pytensor.graph.replace import graph_replace
 
 from pymc_geode.gp.distribution import MultiOutputGPRV, Parameters, fixed_columns, split
 from pymc_geode.gp.locations import Sites
-from pymc_geode.gp.moves import CutSampler, Likelihood, local_moves
+from pymc_geode.gp.moves import CellSampler, CutSampler, Likelihood, local_moves
 from pymc_geode.gp.partition import PartitionRV
 from pymc_geode.gp.solver import Solver, compact_rotation, rotate
 from pymc_geode.gp.unknowns import CoefficientsRV, UnobservedRV
@@ -27,8 +28,7 @@ from pymc_geode.graphs import (
 )
 from pymc_geode.steps import Block, Gibbs, Point, assigned_by_pymc
 
-CELL_MOVES = 6
-LINE_MOVES = 2
+EXACT_MOVES = 2
 GENERAL_MOVES = 12
 # On small tables a draw of the cuts costs far less than NUTS's step, so it is repeated.
 REDRAWN_ENTRIES = 50_000
@@ -109,7 +109,8 @@ class CollapsedBlock(PartitionBlock):
         self.state = GPState(model, gp, data, level=level)
 
     def reset(self, tune: int) -> None:
-        self.cuts = CutSampler(self.sites, self.sparsity, tune)
+        kind = CutSampler if self.sites.on_a_line else CellSampler
+        self.sampler = kind(self.sites, self.sparsity, tune)
 
     def _move(self, rng: np.random.Generator, point: Point, marks: np.ndarray) -> np.ndarray:
         solver, p, residual = self.state(point)
@@ -118,41 +119,53 @@ class CollapsedBlock(PartitionBlock):
             data = (
                 rotate(residual, p.loadings) if self.rotation is None else residual @ self.rotation
             )
-        likelihood = Likelihood(solver.covariance, data, -np.diff(p.loadings.shape)[0], {})
+        likelihood = Likelihood(solver.covariance, data, len(p.loadings) - p.loadings.shape[1])
+        if self.level:
+            return self._corrected_move(rng, marks, likelihood, partial(self.level, point))
+        redraws = REDRAWN_ENTRIES // data.size if self.sites.on_a_line else 1
+        for _ in range(min(max(redraws, 1), MAX_REDRAWS)):
+            marks = self.sampler.draw(rng, marks, likelihood, p.level[0, 0])[0]
+        return marks
 
-        def level(labels: np.ndarray) -> np.ndarray:
-            return self.level(point, labels.astype(self.dtype))[0] if self.level else p.level
+    def _corrected_move(
+        self, rng: np.random.Generator, marks: np.ndarray, likelihood: Likelihood, level: Any
+    ) -> np.ndarray:
+        """Propose as if the levels were independent, and accept each stretch by what that left out."""
+
+        def sums_of(marks: np.ndarray) -> np.ndarray:
+            return likelihood.sums(self._labels(marks), np.count_nonzero(marks >= 0))
+
+        def joined(marks: np.ndarray, sums: np.ndarray) -> float:
+            return likelihood.joined(sums, level(self._labels(marks).astype(self.dtype))[0])
+
+        def prior(marks: np.ndarray) -> float:
+            return self._read(self._labels(marks))[0]
+
+        alone = level(np.zeros(len(self.sites.of_input), self.dtype))[0]
+        proposal, held = self.sampler.draw(rng, marks, likelihood, alone[0, 0])
+        sums, proposed_sums = sums_of(marks), sums_of(proposal)
+        logp = joined(marks, sums)
+        for first, last in pairwise([*held, len(marks)]):
+            if (proposal[first:last] == marks[first:last]).all():
+                continue
+            old, new = (
+                slice(np.count_nonzero(m[:first] >= 0), np.count_nonzero(m[:last] >= 0))
+                for m in (marks, proposal)
+            )
+            trial = np.concatenate([marks[:first], proposal[first:last], marks[last:]])
+            trial_sums = np.concatenate([sums[: old.start], proposed_sums[new], sums[old.stop :]])
+            proposed = joined(trial, trial_sums)
+            counted = likelihood.joined(proposed_sums[new], alone) - likelihood.joined(
+                sums[old], alone
+            )
+            if -rng.exponential() < proposed - logp - counted:
+                marks, sums, logp = trial, trial_sums, proposed
 
         def score(marks: np.ndarray) -> float:
-            labels = self._labels(marks)
-            return self._read(labels)[0] + likelihood.joined(likelihood.sums(labels), level(labels))
+            return prior(marks) + joined(marks, sums_of(marks))
 
-        if not self.sites.on_a_line:
-            return local_moves(rng, marks, self.sites, self.regimes, score, CELL_MOVES)
-        alone = level(0 * solver.labels).copy()
-        if not self.level:
-            for _ in range(int(np.clip(REDRAWN_ENTRIES // data.size, 1, MAX_REDRAWS))):
-                marks = self.cuts.draw(rng, marks, likelihood, alone[0, 0])[0]
-            return marks
-        proposal, held = self.cuts.draw(rng, marks, likelihood, alone[0, 0])
-
-        # The draw took the levels as independent: accept each stretch by what that left out.
-        def correction(marks: np.ndarray) -> float:
-            labels = self._labels(marks)
-            sums = likelihood.sums(labels)
-            return likelihood.joined(sums, level(labels)) - likelihood.joined(sums, alone)
-
-        current = None
-        for first, last in pairwise([*held, len(marks)]):
-            if (proposal[first:last] != marks[first:last]).any():
-                trial = np.concatenate([marks[:first], proposal[first:last], marks[last:]])
-                current, proposed = (
-                    correction(marks) if current is None else current,
-                    correction(trial),
-                )
-                if -rng.exponential() < proposed - current:
-                    marks, current = trial, proposed
-        return local_moves(rng, marks, self.sites, self.regimes, score, LINE_MOVES)
+        current = logp + prior(marks)
+        return local_moves(rng, marks, self.sites, self.regimes, score, EXACT_MOVES, current)
 
 
 def _collapsible(model: pm.Model, z: Variable, children: Sequence[Variable]) -> bool:

@@ -3,6 +3,6 @@
 from pymc_geode.kernels.bridge import KernelOp, Library
 
 density = Library("tables.c", "rows.c", "geode.c", "multiscale.c")
-gp = Library("gp.c", "partition.c")
+gp = Library("gp.c", "partition.c", "moves.c")
 
 __all__ = ["KernelOp", "density", "gp"]

@@ -191,10 +191,9 @@ class KernelOp(_LibraryOp):
         return [tuple(shapes[i][axis] for i, axis in shape) for shape in self.shapes]
 
     def perform(self, node: Apply, inputs: Any, storage: Any) -> None:
-        shapes = self.infer_shape(node, [value.shape for value in inputs])
-        for cell, shape, output in zip(storage, shapes, node.outputs):
-            cell[0] = np.zeros(shape, output.dtype)
-        getattr(self.library, self.kernel)(*inputs, *(cell[0] for cell in storage))
+        for cell, shape, output in zip(storage, self.shapes, node.outputs):
+            cell[0] = np.zeros([inputs[i].shape[axis] for i, axis in shape], output.type.dtype)
+        getattr(self.library, self.kernel)(*inputs, *[cell[0] for cell in storage])
 
     def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
         lines = []

@@ -161,14 +161,17 @@ static void add_row_products(double *c, double scale, const double *a, int n, in
     if (k && n) scipy_dsyrk("U", "T", &n, &k, &scale, a, &k, &one, c, &n);
 }
 
+/* Up to this size, LAPACK spends longer setting up, and waking its threads, than computing. */
+enum { SMALL = 32 };
+
 /* a (n, n) becomes its lower Cholesky factor. Nonzero if it is not positive definite. */
 static int cholesky(double *a, int n) {
     int info = 0;
-    if (n > 32) {
+    if (n > SMALL) {
         scipy_dpotrf("U", &n, a, &n, &info);
         return info;
     }
-    FOR(j, n) { /* Below this size LAPACK spends longer setting up than factorising. */
+    FOR(j, n) {
         double *row = a + j * n, pivot = row[j] - dot(row, row, j);
         if (!(pivot > 0)) return j + 1;
         row[j] = sqrt(pivot);
@@ -211,6 +214,18 @@ static void mirror(double *a, Index n) {
 /* A Cholesky factor becomes the inverse of its matrix, both triangles. */
 static void invert(double *factor, int n) {
     int info;
-    scipy_dpotri("U", &n, factor, &n, &info);
+    if (n > SMALL)
+        scipy_dpotri("U", &n, factor, &n, &info);
+    else {
+        double inverse[SMALL * SMALL]; /* Of the factor, transposed. */
+        FOR(j, n) {
+            double *column = inverse + j * n;
+            for (Index i = j; i < n; i++)
+                column[i] =
+                    ((i == j) - dot(factor + i * n + j, column + j, i - j)) / factor[i * n + i];
+        }
+        FOR(i, n)
+            FOR(j, i + 1) factor[i * n + j] = dot(inverse + i * n + i, inverse + j * n + i, n - i);
+    }
     mirror(factor, n);
 }

@@ -14,8 +14,11 @@ enum {
 };
 enum { LEVEL_WEIGHT, SMOOTH_WEIGHT, WHITE_WEIGHT };
 
-/* As Python's Covariance. With no `local` matrices, the kernels are Materns of the given orders
- * (1, 2, 3 for 1/2, 3/2, 5/2) on x; otherwise the variances multiply the matrices. */
+enum { EXP_QUAD = 4 };
+
+/* As Python's Covariance. With `local` matrices, the variances multiply those. Otherwise the kernels
+ * are built in, by order: 0 for none; 1, 2, 3 for Matern 1/2, 3/2, 5/2; or EXP_QUAD. Negated orders
+ * ask for the dense solver. */
 typedef struct {
     Reals x;             /* (N, P) */
     Ints order;          /* (N) the inputs by rising x */
@@ -30,7 +33,12 @@ typedef struct {
 } Gradient;
 
 INLINE Index n_shared(const Covariance *c) { return c->weights.columns; }
-INLINE int is_dense(const Covariance *c) { return c->local.rows > 0; }
+
+INLINE int is_dense(const Covariance *c) {
+    int dense = c->local.rows > 0 || c->x.columns > 1;
+    FOR(i, 2 * c->orders.rows) dense |= c->orders.at[i] < 0;
+    return dense;
+}
 
 INLINE double weight_of(const Covariance *c, Index kind, Index column) {
     return column < n_shared(c) ? c->weights.at[kind * n_shared(c) + column] : 0;

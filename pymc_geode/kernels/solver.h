@@ -13,7 +13,7 @@ static Solver new_solver(Scratch *scratch, const Covariance *c, Index longest, I
                          int task) {
     Solver solver = {c};
     if (is_dense(c))
-        solver.blocks = new_blocks(scratch, longest, columns, task == SMOOTH);
+        solver.blocks = new_blocks(scratch, longest, columns, task == GRADIENT, task == SMOOTH);
     else
         solver.run = new_run(scratch, c, longest, task == SMOOTH ? 0 : columns, task != SUMS);
     return solver;

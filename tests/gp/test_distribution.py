@@ -82,9 +82,21 @@ def test_logp_is_the_dense_gaussian(seed, n, d, r, local, shared, solver, level,
     assert found == pytest.approx(case.logp(Y), rel=2e-5 if "Matern12" in case.names else 1e-8)
 
 
-def test_any_kernel_in_two_dimensions():
-    case = Case(local="ExpQuad", dims=2)
-    assert evaluate(pm.logp(case.dist(), case.Y)) == pytest.approx(case.logp(case.Y))
+@pytest.mark.parametrize("gaps", [0, 0.3])
+@pytest.mark.parametrize(("local", "dims"), [("ExpQuad", 2), ("Matern32", 3), ("Cosine", 1)])
+def test_any_kernel_in_any_dimension(local, dims, gaps):
+    case = Case(local=local, dims=dims)
+    Y = hide(case.Y, gaps)
+    assert evaluate(pm.logp(case.dist(), Y)) == pytest.approx(case.logp(Y))
+
+
+@pytest.mark.parametrize(("lengths", "options"), [([1, 3], {}), ([2], {"active_dims": [1]})])
+def test_length_scales_by_dimension(lengths, options):
+    x, y = np.split(np.random.default_rng(0).standard_normal((6, 3)), [2], axis=1)
+    level, local = pm.gp.cov.WhiteNoise(1.0), pm.gp.cov.Matern32(2, lengths, **options)
+    dist = pmg.MultiOutputGP.dist(x, np.zeros(6), level, local, 0.5, shape=(6, 1))
+    cov = 1 + kernel("Matern32", 1, 1, x[:, -len(lengths) :] / lengths) + 0.25 * np.eye(6)
+    assert evaluate(pm.logp(dist, y)) == pytest.approx(normal_logpdf(y[:, 0], np.zeros(6), cov))
 
 
 @pytest.mark.parametrize("d", [1, 3, 20, 300])
@@ -108,6 +120,8 @@ def test_the_papers_model(d):
         ("state_space", "FAST_COMPILE", ("Matern12", "Matern32", None), 0),
         ("state_space", "FAST_COMPILE", ("Matern52", "Matern12", None), 0.3),
         ("dense", "FAST_COMPILE", ("ExpQuad", "Matern52", "ExpQuad"), 0),
+        ("dense", "FAST_COMPILE", ("Matern12", "Matern32", None), 0),
+        ("dense", "FAST_COMPILE", ("Matern32", "Cosine", None), 0),
     ],
 )
 def test_gradient_matches_finite_differences(solver, mode, names, gaps):

@@ -48,7 +48,7 @@ def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     cov = dense_covariance(fit, both, both > 4)
     mean, spread = conditional(np.r_[Y.ravel(), np.full(9, np.nan)], offsets, cov)
     widened = fit.predict(new)
-    fit.design = replace(fit.design, optimism=1.0)
+    fit._draws = replace(fit._draws, design=replace(fit.design, optimism=1.0))
     found = fit.predict(new)
     assert (widened["sd"] >= found["sd"]).all()
     np.testing.assert_allclose(found["mean"].values.ravel(), mean, rtol=1e-4)
@@ -135,9 +135,10 @@ def test_a_boundary_in_two_dimensions_is_recovered():
     piece, right = fit.sample_latent(20, random_seed=0)["piece"].values, points[:, 0] > 0.5
     assert chance[distance < 0.04].mean() > chance[distance > 0.25].mean()
     assert (piece[:, right, None] == piece[:, None, ~right]).mean() < 0.02
-    np.testing.assert_allclose(
-        fit.predict([[0.3, 0.5], [0.7, 0.5]])["mean"].mean("output"), [0, 3], atol=0.4
-    )
+    pair = fit.predict([[0.3, 0.5], [0.7, 0.5]], draws=20)["mean"]
+    np.testing.assert_allclose(pair.mean("output"), [0, 3], atol=0.4)
+    grid = fit.predict([[0.3, 0.5], [0.7, 0.5]] * 250, draws=20)["mean"]  # In several batches.
+    np.testing.assert_allclose(grid[-2:], pair)
 
 
 def test_intervals_hold_on_a_real_panel():

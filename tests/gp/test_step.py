@@ -70,6 +70,8 @@ def features(z, regimes):
         (X[:6], None, 2, None),
         (X[:6], "ExpQuad", 1, "potential"),
         (RNG.random((6, 2)), None, 2, None),
+        (3 * RNG.random((6, 2)), "ExpQuad", 1, None),
+        (X[:6], "ExpQuad", 2, None),
     ],
 )
 def test_the_partitions_posterior_matches_enumeration(x, level, regimes, variant):

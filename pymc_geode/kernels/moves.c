@@ -1,0 +1,139 @@
+/* Moves on a partition's marks, which partition.c describes. */
+#include "solver.h"
+
+INLINE Index below(Random rng, Index n) { return smaller((Index)(uniform(rng) * n), n - 1); }
+
+/* A random site from `first` on, among the `count` that are marked, or that are not. */
+static Index pick_site(Random rng, const Index *marks, Index first, Index count, int marked) {
+    for (Index site = first, left = below(rng, count);; site++)
+        if ((marks[site] >= 0) == marked && !left--) return site;
+}
+
+/* A birth, a death, a shift or a change of regime, made in place. The first `fixed` sites stay
+ * marked. Returns the log ratio of proposal chances, or -inf if the move drawn is impossible. */
+static double propose(Random rng, Ints neighbours, Index regimes, Index fixed, Index *marks) {
+    Index on = 0, kind = below(rng, 4 + (regimes > 1)), k = neighbours.columns;
+    for (Index s = fixed; s < neighbours.rows; s++) on += marks[s] >= 0;
+    Index off = neighbours.rows - fixed - on;
+    if (kind == 4) {
+        Index site = pick_site(rng, marks, 0, on + fixed, 1);
+        marks[site] = below(rng, regimes);
+        return 0;
+    }
+    if ((kind != 1 && !off) || (kind != 0 && !on) || (kind == 1 && on + fixed < 2))
+        return -INFINITY;
+    Index site = pick_site(rng, marks, fixed, kind ? on : off, kind > 0);
+    if (kind < 2) {
+        marks[site] = kind ? -1 : below(rng, regimes);
+        return kind ? -log((off + 1.0) * regimes / on) : log(off * regimes / (on + 1.0));
+    }
+    int far = uniform(rng) < 0.2, mutual = far;
+    Index target =
+        far ? pick_site(rng, marks, fixed, off, 0) : neighbours.at[site * k + below(rng, k)];
+    FOR(j, k) mutual |= neighbours.at[target * k + j] == site;
+    if (!mutual || marks[target] >= 0) return -INFINITY;
+    marks[target] = marks[site], marks[site] = -1;
+    return 0;
+}
+
+KERNEL propose_marks(Random rng, Ints neighbours, Index regimes, Index fixed, IntsOut marks,
+                     RealsOut log_ratio) {
+    *log_ratio.at = propose(rng, neighbours, regimes, fixed, marks.at);
+    return 0;
+}
+
+/* Set scores[centre] to the log density of each cell whose inputs' labels are not negative. */
+static int score_cells(Solver *solver, Reals data, double rest, double level_variance, Ints labels,
+                       double *sums, double *scores) {
+    const Covariance *c = solver->c;
+    SCRATCH;
+    Pieces cells = find_pieces(scratch, c->order, labels, c->kernels.rows);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(k, cells.count) {
+        prefix_sums(solver, data, rest, cells.at[k], &cells.at[k].n, 1, sums);
+        scores[labels.at[*cells.at[k].members] / c->kernels.rows] =
+            *sums + independent_levels(c, sums, level_variance);
+    }
+    return 0;
+}
+
+/* `count` Metropolis steps on cells with independent levels. Each scores the cells that it alters. */
+KERNEL move_cells(Random rng, Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
+                  Reals local, Reals shared, Reals data, double rest, double level_variance,
+                  Reals sites, Ints site_of, Ints neighbours, double sparsity, Index count,
+                  IntsOut marks) {
+    Covariance c = {x, order, orders, kernels, weights, local, shared};
+    Index L = sites.rows, N = order.rows, regimes = kernels.rows;
+    SCRATCH;
+    Solver solver = new_solver(scratch, &c, N, data.columns, SUMS);
+    Index *trial = NEW(Index, L), *now = NEW(Index, L), *next = NEW(Index, L);
+    Index *centres = NEW(Index, L), *altered = NEW(Index, L), *wanted = NEW(Index, N);
+    double *scores = NEW(double, L), *next_scores = NEW(double, L), logp = -INFINITY;
+    double *sums = NEW(double, 1 + 2 * n_shared(&c));
+    if (scratch->failed) return NO_MEMORY;
+    FOR(step, count + 1) { /* The first scores the cells as they stand. */
+        memcpy(trial, marks.at, sizeof(Index) * L);
+        double log_ratio = step ? propose(rng, neighbours, regimes, 0, trial) : 0;
+        if (isinf(log_ratio)) continue;
+        Index K = label_sites(sites, trial, regimes, centres, next);
+        FOR(s, L) altered[s] = !step;
+        FOR(s, L)
+            if (next[s] != now[s]) altered[next[s] / regimes] = altered[now[s] / regimes] = 1;
+        FOR(i, N) wanted[i] = altered[next[site_of.at[i]] / regimes] ? next[site_of.at[i]] : -1;
+        copy(next_scores, scores, L);
+        if (score_cells(&solver, data, rest, level_variance, (Ints){wanted, N}, sums, next_scores))
+            return NO_MEMORY;
+        double proposed = log_prior(sites, K, regimes, sparsity);
+        FOR(k, K) proposed += next_scores[centres[k]];
+        if (step && !accept(rng, proposed - logp + log_ratio)) continue;
+        memcpy(marks.at, trial, sizeof(Index) * L), memcpy(now, next, sizeof(Index) * L);
+        copy(scores, next_scores, L), logp = proposed;
+    }
+    return 0;
+}
+
+/* An exact draw of the cuts and regimes on a line, among some candidates, with independent levels.
+ *
+ * `places` are the candidates as positions in `order`, from 0 to N. A cut at one has prior log odds
+ * `odds`, which is infinite where a cut must stay, as at both ends. Between those, a forward pass
+ * sums over every way to reach each candidate and keeps one last piece, drawn in proportion. */
+KERNEL resample_cuts(Random rng, Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
+                     Reals local, Reals shared, Reals data, double rest, double level_variance,
+                     Ints places, Reals odds, IntsOut marks) {
+    Covariance c = {x, order, orders, kernels, weights, local, shared};
+    Index last = places.rows - 1, stride = 1 + 2 * n_shared(&c), regimes = kernels.rows,
+          longest = 0;
+    for (Index from = 0, to = 1; to <= last; to++)
+        if (isinf(odds.at[to]))
+            longest = larger(longest, places.at[to] - places.at[from]), from = to;
+    SCRATCH;
+    Solver solver = new_solver(scratch, &c, longest, data.columns, SUMS);
+    double *sums = NEW(double, last *stride), *reach = NEW(double, last + 1);
+    Index *stops = NEW(Index, last), *came_from = NEW(Index, last + 1),
+          *came_as = NEW(Index, last + 1);
+    if (scratch->failed) return NO_MEMORY;
+    for (Index first = 0, end; first < last; first = end) {
+        for (end = first + 1; !isinf(odds.at[end]);) end++;
+        for (Index e = first + 1; e <= end; e++) reach[e] = -INFINITY;
+        for (Index s = first; s < end; s++)
+            FOR(regime, regimes) {
+                double before = s == first ? 0 : reach[s] + odds.at[s] - log(regimes);
+                FOR(k, end - s) stops[k] = places.at[s + 1 + k] - places.at[s];
+                Piece piece = {order.at + places.at[s], stops[end - s - 1], regime};
+                prefix_sums(&solver, data, rest, piece, stops, end - s, sums);
+                FOR(k, end - s) {
+                    const double *own = sums + k * stride;
+                    double way = before + own[0] + independent_levels(&c, own, level_variance),
+                           *total = reach + s + 1 + k;
+                    if (!isfinite(way)) continue;
+                    *total = fmax(*total, way) + log1p(exp(-fabs(*total - way)));
+                    if (accept(rng, way - *total))
+                        came_from[s + 1 + k] = s, came_as[s + 1 + k] = regime;
+                }
+            }
+        if (isinf(reach[end])) continue; /* Nothing here has a density: leave it as it is. */
+        for (Index s = first; s < end; s++) marks.at[s] = -1;
+        for (Index e = end; e > first; e = came_from[e]) marks.at[came_from[e]] = came_as[e];
+    }
+    return 0;
+}
