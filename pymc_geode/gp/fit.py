@@ -17,7 +17,7 @@ from pymc_geode.gp.locations import as_numbers
 from pymc_geode.gp.model import add_gp, kernel_name
 from pymc_geode.gp.posterior import Draw, Draws
 from pymc_geode.gp.predict import summarise
-from pymc_geode.gp.sampler import find_mode, sample_from_mode
+from pymc_geode.gp.sampler import find_modes, sample_from_modes
 from pymc_geode.imputation import Filler
 from pymc_geode.inputs import as_table, label_codes, listed, whole_number
 from pymc_geode.labels import coordinates, labelled, summary_dataset, tail_probability
@@ -350,7 +350,7 @@ def fit_gp(
         )
         require_memory(3.0 * per_draw * draws * chains, "The trace", "Ask for fewer draws.")
         rng = get_random_generator(random_seed)
-        mode = find_mode(design, lambda design: GPFit(design).model, regimes, rng)
-        fit = GPFit(mode.design)
-        fit.model = mode.model
-        return fit._finish(sample_from_mode(mode, draws, tune, chains, cores, rng, progressbar))
+        modes = find_modes(design, lambda design: GPFit(design).model, regimes, chains, rng)
+        fit = GPFit(modes[0].design)
+        fit.model = modes[0].model
+        return fit._finish(sample_from_modes(modes, draws, tune, cores, rng, progressbar))

@@ -7,11 +7,13 @@ import numpy as np
 
 from pymc_geode import kernels
 from pymc_geode.gp.locations import Sites
-from pymc_geode.gp.solver import Covariance
+from pymc_geode.gp.solver import NOISE, Covariance
 
 KEPT = 0.3  # The chance that a cut is held still, which bounds the stretches to be summed over.
 SPARE_CANDIDATES = 8
-MOVES_PER_CELL = 6
+MOVES_PER_CELL = 4
+ANNEALING_STAGES = 20
+ANNEALING_STEPS = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,11 +101,40 @@ class CellSampler:
         if self.tuning:
             self.tuning -= 1
             self.cells += 0.2 * ((marks >= 0).sum() - self.cells)
+        count = int(MOVES_PER_CELL * self.cells)
+        return self.steps(rng, marks, likelihood, level_variance, count), np.zeros(1, int)
+
+    def steps(
+        self,
+        rng: np.random.Generator,
+        marks: np.ndarray,
+        likelihood: Likelihood,
+        level_variance: float,
+        count: int,
+    ) -> np.ndarray:
+        """The marks after that many."""
         sites, marks = self.sites, marks.copy()
         given = *likelihood.covariance, likelihood.data, likelihood.rest, level_variance
         places = sites.at, sites.of_input, sites.neighbours, self.sparsity
-        kernels.gp.move_cells(rng, *given, *places, int(MOVES_PER_CELL * self.cells), marks)
-        return marks, np.zeros(1, int)
+        kernels.gp.move_cells(rng, *given, *places, count, marks)
+        return marks
+
+
+def annealed_cells(
+    rng: np.random.Generator, sites: Sites, sparsity: float, columns: np.ndarray
+) -> np.ndarray:
+    """Marks of cells in which columns (N, R) with unit noise are nearly constant.
+
+    Without the GPs a step is cheap, so there can be many, under a noise that falls slowly.
+    """
+    (n, width), marks = columns.shape, np.where(np.arange(len(sites.at)), -1, 0)
+    sampler, spread = CellSampler(sites, sparsity, 0), columns.var(axis=0).max()
+    no_kernels = np.zeros((n, 1)), np.arange(n), np.zeros((1, 2), int)
+    for noise in np.geomspace(max(n * spread / 60, 2), 2, ANNEALING_STAGES):
+        white = noise * np.eye(6)[None, NOISE], np.ones((3, width)), *np.empty((2, 0, 0, 0))
+        likelihood = Likelihood(Covariance(*no_kernels, *white), columns, 0)
+        marks = sampler.steps(rng, marks, likelihood, spread, ANNEALING_STEPS)
+    return marks
 
 
 def local_moves(
@@ -116,10 +147,10 @@ def local_moves(
     current: float | None = None,
 ) -> np.ndarray:
     """Metropolis steps under a log posterior of the marks, whose ``current`` value may be known."""
-    log_ratio, fixed = np.empty(1), int(sites.on_a_line)  # The first site always starts a piece.
+    log_ratio = np.empty(1)
     for _ in range(count):
         trial = marks.copy()
-        kernels.gp.propose_marks(rng, sites.neighbours, regimes, fixed, trial, log_ratio)
+        kernels.gp.propose_marks(rng, sites.at, sites.neighbours, regimes, trial, log_ratio)
         if log_ratio[0] > -np.inf:
             current, proposed = score(marks) if current is None else current, score(trial)
             if -rng.exponential() < proposed - current + log_ratio[0]:

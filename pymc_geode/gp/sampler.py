@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from scipy.optimize import minimize
 
 from pymc_geode.gp.design import Design, interpolated
 from pymc_geode.gp.model import Hyperparameters
+from pymc_geode.gp.moves import annealed_cells
+from pymc_geode.gp.partition import EXPECTED_CHANGES, sparsity_for
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
 from pymc_geode.interpreter import INTERPRETED
 from pymc_geode.runtime import n_threads, progress, serial_blas
@@ -24,6 +27,7 @@ ROUNDS = 12  # Of Gibbs sweeps and then an ascent.
 SWEEPS = 12
 REGIME_EVIDENCE = 10.0  # The log Bayes factor that a second regime must earn.
 MIN_REGIME_INPUTS = 20
+EVIDENCE = attrgetter("evidence")
 
 
 class Mode:
@@ -52,13 +56,13 @@ class Mode:
         mode._climb(rng)
         return mode
 
-    def ascend(self, iterations: int) -> None:
-        """Move the hyperparameters towards their mode, given the rest of the point."""
-        self.density.set_extra_values(self.point)
-        start = self.point["theta"]
+    def ascent(self, point: Point, iterations: int) -> tuple[Point, float]:
+        """The point with its hyperparameters moved towards their mode, and its log density."""
+        self.density.set_extra_values(point)
+        start = point["theta"]
         box = np.column_stack([start - 4, start + 4])
         found = minimize(self._cost, start, jac=True, bounds=box, options={"maxiter": iterations})
-        self.point, self.logp = self.point | {"theta": found.x}, -found.fun
+        return point | {"theta": found.x}, -found.fun
 
     def _climb(self, rng: np.random.Generator) -> None:
         rounds = ROUNDS if self.steps else 1
@@ -68,7 +72,7 @@ class Mode:
             for done in range(1, rounds + 1):
                 for step in self.steps * SWEEPS:
                     self.point = step.step(self.point)[0]
-                self.ascend(12 if done < rounds else 100)
+                self.point, self.logp = self.ascent(self.point, 12 if done < rounds else 100)
                 report(done)
         at = self.point["theta"]
         # Laplace's approximation, no wider in any direction than the priors.
@@ -112,55 +116,81 @@ def _fragmented(design: Design, point: Point) -> Point:
     return point | {"theta": theta}
 
 
-def find_mode(
+def _annealed(design: Design, point: Point, rng: np.random.Generator) -> Point:
+    """A start at cells that follow the sharp edges in what the outputs share."""
+    columns = interpolated(design.x, design.values) @ design.loadings / design.loading_sd[1]
+    sites, sparsity = design.sites, sparsity_for(len(design.sites.at), EXPECTED_CHANGES)
+    labels = sites.labels(annealed_cells(rng, sites, sparsity, columns), design.regimes)
+    return point | {"z": labels.astype(point["z"].dtype)}
+
+
+def _rivals(base: Mode, start: Point, rng: np.random.Generator) -> Mode:
+    """The climb from a start. On a line, many pieces may explain what a smooth process did."""
+    smooth = base.climbed(start, rng)
+    if base.design.labels is not None or not base.design.sites.on_a_line:
+        return smooth
+    return max(smooth, base.climbed(_fragmented(base.design, smooth.point), rng), key=EVIDENCE)
+
+
+def _one_regime(
+    design: Design, model: pm.Model, chains: int, rng: np.random.Generator
+) -> list[Mode]:
+    """One mode, or one per chain for cells, which have many modes that chains seldom leave."""
+    start = _first_point(design)
+    if design.labels is None:
+        start["z"] = np.zeros(len(design.x), model["z"].dtype)
+    base = Mode(design, model, start)
+    # Under poor hyperparameters, cutting everywhere would seem best.
+    smooth = _rivals(base, base.ascent(start, 30)[0], rng)
+    if design.labels is not None or design.sites.on_a_line:
+        return [smooth]
+    starts = [base.ascent(_annealed(design, start, rng), 30)[0] for _ in range(chains)]
+    return [max(smooth, base.climbed(start, rng), key=EVIDENCE) for start in starts]
+
+
+def find_modes(
     design: Design,
     build: Callable[[Design], pm.Model],
     regimes: int | None,
+    chains: int,
     rng: np.random.Generator,
-) -> Mode:
-    """The mode with that many regimes; by default with one or two, as the evidence says.
-
-    A smooth shared process and many pieces are rival explanations, so the climb starts from each.
-    """
-
-    def best(design: Design, start: Point) -> Mode:
-        model = build(design)
-        if design.labels is not None:
-            return Mode(design, model, start).climbed(start, rng)
-        start["z"] = start.get("z", np.zeros(len(design.x))).astype(model["z"].dtype)
-        base = Mode(design, model, start)
-        if design.regimes == 1:  # Under poor hyperparameters, cutting everywhere would seem best.
-            base.ascend(30)
-        first = base.climbed(base.point, rng)
-        second = base.climbed(_fragmented(design, first.point), rng)
-        return max(first, second, key=lambda mode: mode.evidence)
-
+) -> list[Mode]:
+    """A mode for each chain, with that many regimes; by default one or two, as the evidence says."""
     with serial_blas():
-        one = best(design, _first_point(design))
-        worth_trying = design.sites.on_a_line and len(design.x) >= MIN_REGIME_INPUTS
-        if regimes == 1 or design.labels is not None or not (regimes or worth_trying):
-            return one
-        design = replace(design, regimes=regimes or 2)
-        several = best(design, _split_regimes(one, design))
-    used = len(np.unique(several.point["z"] % 2)) == 2
-    # Each density holds its own random draw of the gaps, which moves it by about this much.
-    chance = np.sqrt(design.table.scan.gaps.nnz)
-    better = used and several.evidence > one.evidence + REGIME_EVIDENCE + chance
-    return several if regimes or better else one
+        modes = sorted(_one_regime(design, build(design), chains, rng), key=EVIDENCE, reverse=True)
+        if (
+            regimes != 1
+            and design.labels is None
+            and (regimes or len(design.x) >= MIN_REGIME_INPUTS)
+        ):
+            design = replace(design, regimes=regimes or 2)
+            starts = [_split_regimes(mode, design) for mode in modes]
+            base = Mode(design, build(design), starts[0])
+            rival = _rivals(base, starts[0], rng)
+            # By chance, the evidence moves with each draw of the gaps and with each search.
+            chance = np.sqrt(design.table.scan.gaps.nnz) + modes[0].evidence - modes[-1].evidence
+            better = rival.evidence > modes[0].evidence + REGIME_EVIDENCE + chance
+            if regimes or (better and len(np.unique(rival.point["z"] % 2)) == 2):
+                modes = [rival, *(base.climbed(start, rng) for start in starts[1:])]
+    return (modes * chains)[:chains]
 
 
-def sample_from_mode(
-    mode: Mode,
+def sample_from_modes(
+    modes: list[Mode],
     draws: int,
     tune: int | None,
-    chains: int,
     cores: int | None,
     rng: np.random.Generator,
     progressbar: bool,
 ) -> xr.DataTree:
-    """``pm.sample`` with NUTS and our steps. Each chain starts at its own point near the mode."""
+    """``pm.sample`` with NUTS and our steps. Each chain starts at a random point near its mode."""
+    mode, chains = modes[0], len(modes)
     centre, cores = mode.point["theta"], cores or min(chains, n_threads())
-    starts: Any = rng.multivariate_normal(centre, mode.covariance, chains, method="cholesky")
+    starts: Any = [
+        m.point
+        | {"theta": rng.multivariate_normal(m.point["theta"], m.covariance, method="cholesky")}
+        for m in modes
+    ]
     with serial_blas(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "QuadPotentialFullAdapt is an experimental feature")
         mass = QuadPotentialFullAdapt(
@@ -178,7 +208,7 @@ def sample_from_mode(
             chains=chains,
             cores=cores,
             step=[*mode.steps, nuts],
-            initvals=[mode.point | {"theta": theta} for theta in starts],
+            initvals=starts,
             random_seed=rng,
             progressbar=progressbar,
             quiet=not progressbar,

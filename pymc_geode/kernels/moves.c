@@ -9,12 +9,45 @@ static Index pick_site(Random rng, const Index *marks, Index first, Index count,
         if ((marks[site] >= 0) == marked && !left--) return site;
 }
 
-/* A birth, a death, a shift or a change of regime, made in place. The first `fixed` sites stay
+/* The site nearest to the image of `site` in the mirror that swaps sites a and b. */
+static Index reflect(Reals sites, Index a, Index b, Index site) {
+    Index P = sites.columns, found = 0;
+    const double *from = sites.at + a * P, *to = sites.at + b * P, *at = sites.at + site * P;
+    double across = 0, length = 0, best = INFINITY;
+    FOR(p, P)
+        across += (to[p] + from[p] - 2 * at[p]) * (to[p] - from[p]),
+            length += square(to[p] - from[p]);
+    FOR(s, sites.rows) {
+        double distance = 0;
+        FOR(p, P)
+            distance += square(at[p] + across / length * (to[p] - from[p]) - sites.at[s * P + p]);
+        if (distance < best) best = distance, found = s;
+    }
+    return found;
+}
+
+/* Move two centres at once, nearly keeping the edge between them, which neither could do alone. */
+static double move_pair(Random rng, Reals sites, Index on, Index *marks) {
+    Index a = pick_site(rng, marks, 0, on, 1), b = pick_site(rng, marks, 0, on, 1);
+    Index new_a = below(rng, sites.rows), mark_a = marks[a], mark_b = marks[b];
+    if (a == b) return -INFINITY;
+    Index new_b = reflect(sites, a, b, new_a);
+    marks[a] = marks[b] = -1;
+    if (new_a == new_b || marks[new_a] >= 0 || marks[new_b] >= 0 ||
+        reflect(sites, new_a, new_b, a) != b)
+        return -INFINITY;
+    marks[new_a] = mark_a, marks[new_b] = mark_b;
+    return 0;
+}
+
+/* A birth, a death, a shift or a change of regime, made in place. On a line the first site stays
  * marked. Returns the log ratio of proposal chances, or -inf if the move drawn is impossible. */
-static double propose(Random rng, Ints neighbours, Index regimes, Index fixed, Index *marks) {
+static double propose(Random rng, Reals sites, Ints neighbours, Index regimes, Index *marks) {
+    Index fixed = sites.columns == 1;
     Index on = 0, kind = below(rng, 4 + (regimes > 1)), k = neighbours.columns;
     for (Index s = fixed; s < neighbours.rows; s++) on += marks[s] >= 0;
     Index off = neighbours.rows - fixed - on;
+    if (kind == 3 && !fixed) return move_pair(rng, sites, on, marks);
     if (kind == 4) {
         Index site = pick_site(rng, marks, 0, on + fixed, 1);
         marks[site] = below(rng, regimes);
@@ -36,9 +69,9 @@ static double propose(Random rng, Ints neighbours, Index regimes, Index fixed, I
     return 0;
 }
 
-KERNEL propose_marks(Random rng, Ints neighbours, Index regimes, Index fixed, IntsOut marks,
+KERNEL propose_marks(Random rng, Reals sites, Ints neighbours, Index regimes, IntsOut marks,
                      RealsOut log_ratio) {
-    *log_ratio.at = propose(rng, neighbours, regimes, fixed, marks.at);
+    *log_ratio.at = propose(rng, sites, neighbours, regimes, marks.at);
     return 0;
 }
 
@@ -73,7 +106,7 @@ KERNEL move_cells(Random rng, Reals x, Ints order, Ints orders, Reals kernels, R
     if (scratch->failed) return NO_MEMORY;
     FOR(step, count + 1) { /* The first scores the cells as they stand. */
         memcpy(trial, marks.at, sizeof(Index) * L);
-        double log_ratio = step ? propose(rng, neighbours, regimes, 0, trial) : 0;
+        double log_ratio = step ? propose(rng, sites, neighbours, regimes, trial) : 0;
         if (isinf(log_ratio)) continue;
         Index K = label_sites(sites, trial, regimes, centres, next);
         FOR(s, L) altered[s] = !step;
