@@ -18,6 +18,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape
 
 type Function = Callable[..., Any]
+PLAIN: dict[type, Function] = {Dot: np.dot, Reshape: np.ndarray.reshape}
 
 
 def _elementwise(node: Apply) -> Function | None:
@@ -48,7 +49,7 @@ def _direct(node: Apply) -> Function | None:
         return lambda value: value.transpose(order)[index]
     if type(op) is Sum and node.inputs[0].dtype == "float64":
         return partial(np.add.reduce, axis=op.axis)
-    return {Dot: np.dot, Reshape: np.ndarray.reshape}.get(type(op))
+    return PLAIN.get(type(op))
 
 
 def _step(node: Apply, storage: dict[Any, list[Any]]) -> Callable[[], Any]:

@@ -103,9 +103,9 @@ def _read_kernels(
 ) -> tuple[np.ndarray, Any, list[Any], list[Any]]:
     """The orders, the table, and the local and shared kernels if any of them is not built in."""
     if isinstance(cov_local, KernelTable):
-        orders, rates = zip(*(BUILT_IN.get(kind, (0, 1.0)) for kind in cov_local[:2]))
+        pair, rates = zip(*(BUILT_IN.get(kind, (0, 1.0)) for kind in cov_local[:2]))
         table = cov_local.table * np.array([1, rates[0], 1, 1, rates[1], 1])
-        return np.tile(orders, (table.type.shape[0], 1)), table, [], []
+        return np.tile(pair, (table.type.shape[0], 1)), table, [], []
     if np.ndim(sigma) and not isinstance(sigma, list | tuple):
         sigma = [sigma[g] for g in range(pt.get_vector_length(sigma))]
     given = {"cov_local": cov_local, "cov_shared": cov_shared, "sigma": sigma}

@@ -305,7 +305,7 @@ class MultiOutputGP(pm.Continuous):
         fixed = constant_value(labels)
         if covariance.is_dense:
             longest = n if fixed is None else np.unique(fixed, return_counts=True)[1].max()
-            check_dense_size(longest, "a piece")
+            check_dense_size(int(longest), "a piece")
         if fixed is not None:
             centres = piece_centres(x, covariance.order, fixed)
         elif not is_independent(cov_level):

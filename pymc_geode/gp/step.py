@@ -133,7 +133,7 @@ class CollapsedBlock(PartitionBlock):
         """Propose as if the levels were independent, and accept each stretch by what that left out."""
 
         def sums_of(marks: np.ndarray) -> np.ndarray:
-            return likelihood.sums(self._labels(marks), np.count_nonzero(marks >= 0))
+            return likelihood.sums(self._labels(marks), int((marks >= 0).sum()))
 
         def joined(marks: np.ndarray, sums: np.ndarray) -> float:
             return likelihood.joined(sums, level(self._labels(marks).astype(self.dtype))[0])
