@@ -165,11 +165,7 @@ def sample(
         tuning_steps=tune,
     )
     if others := [v.name for v in model.deterministics if v.name not in groups["posterior"]]:
-        idata["posterior"] = pm.compute_deterministics(
-            idata["posterior"].to_dataset(),
-            var_names=others,
-            model=model,
-            merge_dataset=True,
-            progressbar=False,
-        )
+        drawn = idata["posterior"].to_dataset()
+        derived = pm.compute_deterministics(drawn, var_names=others, model=model, progressbar=False)
+        idata["posterior"] = drawn.assign(derived.data_vars)
     return idata

@@ -6,9 +6,17 @@
  * and S its covariance, an input has g = p - S h, variance d = h'g + white and innovation
  * e = y - h'f, and then f += g e / d and S += g g' / d.
  *
- * Eight columns advance together, one per lane. Each lane may carry q right-hand sides. */
+ * Several columns advance together, one per lane. Each lane may carry q right-hand sides. */
 
-enum { LANES = 8, MAX_STATE = 6 };
+/* One register's worth: compilers pass any wider vector through memory, several times slower. */
+#if defined(__AVX512F__)
+enum { LANES = 8 };
+#elif defined(__AVX__)
+enum { LANES = 4 };
+#else
+enum { LANES = 2 };
+#endif
+enum { MAX_STATE = 6 };
 typedef double Lanes __attribute__((vector_size(8 * LANES)));
 
 #define UNROLLED(i, n) _Pragma("GCC unroll 6") for (int i = 0; i < (n); i++)

@@ -62,7 +62,7 @@ static void load_rest(Run *run, const Covariance *c, Reals data, double rest, Pi
     run->count = ZERO + rest / LANES;
 }
 
-/* Up to eight shared columns less `levels`, and a second right-hand side that is constant. */
+/* Up to LANES shared columns less `levels`, and a second right-hand side that is constant. */
 static Index load_shared(Run *run, const Covariance *c, Reals data, Piece piece, Index first,
                          Lanes levels, Lanes constant) {
     Index width = smaller(LANES, n_shared(c) - first);
