@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 from pytensor.compile.mode import Mode
-from pytensor.graph.basic import Apply
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.graph.basic import Apply, Constant
 from pytensor.link.basic import JITLinker
 from pytensor.scalar import Add, Cast, Clip, Mul
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
@@ -65,22 +66,52 @@ def _step(node: Apply, storage: dict[Any, list[Any]]) -> Callable[[], Any]:
     return node.op.make_thunk(node, storage, done, [], impl="py")
 
 
+def _held(fgraph: Any, order: list[Apply]) -> tuple[list[Any], list[Apply]]:
+    """The shared variables of fixed shape, and the inner nodes that follow from them alone.
+
+    That is how PyMC hands NUTS the other steps' values, which stay put along a trajectory.
+    """
+    roots = [v for v in fgraph.inputs if None not in getattr(v.type, "shape", [None])]
+    roots = [v for v in roots if isinstance(v, SharedVariable)]
+    known, nodes = set(roots), []
+    for node in order:
+        inner = set(node.outputs).isdisjoint(fgraph.outputs)
+        if inner and all(v in known or isinstance(v, Constant) for v in node.inputs):
+            known.update(node.outputs)
+            nodes.append(node)
+    return roots, nodes
+
+
 class _NumpyLinker(JITLinker):
     incompatible_rewrites = ("fusion", "inplace", "BlasOpt", "cxx_only")
 
     def fgraph_convert(self, fgraph: Any, order: Any, storage_map: Any, **kwargs: Any) -> Function:
-        steps = [_step(node, storage_map) for node in order]
-        results = [storage_map[output] for node in order for output in node.outputs]
-        outputs = [storage_map[output] for output in fgraph.outputs]
+        def runner(nodes: list[Apply]) -> Callable[[], None]:
+            steps = [_step(node, storage_map) for node in nodes]
+            results = [storage_map[output] for node in nodes for output in node.outputs]
 
-        def run() -> list[Any]:
-            for cell in results:  # Or a node might write over what an earlier call returned.
-                cell[0] = None
-            for step in steps:
-                step()
-            return [cell[0] for cell in outputs]
+            def run() -> None:
+                for cell in results:  # Or a node might write over what an earlier call returned.
+                    cell[0] = None
+                for step in steps:
+                    step()
 
-        return run
+            return run
+
+        roots, held = _held(fgraph, order)
+        prepare, finish = runner(held), runner([node for node in order if node not in held])
+        seen: list[bytes] | None = None
+
+        def evaluate() -> list[Any]:
+            nonlocal seen
+            if (contents := [storage_map[root][0].tobytes() for root in roots]) != seen:
+                seen = None  # In case it is interrupted.
+                prepare()
+                seen = contents
+            finish()
+            return [storage_map[output][0] for output in fgraph.outputs]
+
+        return evaluate
 
     def create_thunk_inputs(self, storage_map: Any) -> list[Any]:
         return []
