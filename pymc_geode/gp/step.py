@@ -31,7 +31,7 @@ from pymc_geode.steps import Block, Gibbs, Point, assigned_by_pymc
 EXACT_MOVES = 2
 GENERAL_MOVES = 12
 # On small tables a draw of the cuts costs far less than NUTS's step, so it is repeated.
-REDRAWN_ENTRIES = 50_000
+REDRAWN_ENTRIES = 60_000  # Counted once for each regime.
 MAX_REDRAWS = 4
 
 
@@ -122,7 +122,7 @@ class CollapsedBlock(PartitionBlock):
         likelihood = Likelihood(solver.covariance, data, len(p.loadings) - p.loadings.shape[1])
         if self.level:
             return self._corrected_move(rng, marks, likelihood, partial(self.level, point))
-        redraws = REDRAWN_ENTRIES // data.size if self.sites.on_a_line else 1
+        redraws = REDRAWN_ENTRIES // (data.size * self.regimes) if self.sites.on_a_line else 1
         for _ in range(min(max(redraws, 1), MAX_REDRAWS)):
             marks = self.sampler.draw(rng, marks, likelihood, p.level[0, 0])[0]
         return marks
