@@ -1,15 +1,28 @@
-"""Errors, coverage and convergence on real data, with defaults.
+"""Errors, coverage and convergence, with defaults.
 
-python benchmarks/accuracy.py DATA_FOLDER [rows] [images] [gaps] [series] [changes] [space]
+python benchmarks/accuracy.py DATA_FOLDER [simulated] [rows] [images] [gaps] [series] [changes] [space]
 """
 
 import json
 import sys
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import ruptures
-from common import QUIET, coverage, hide, hide_runs, load, row, split_rows, timed
+from common import (
+    QUIET,
+    SERIES,
+    coverage,
+    factors,
+    hide,
+    hide_runs,
+    load,
+    rmse,
+    row,
+    split_rows,
+    timed,
+)
 from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.datasets import load_digits
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
@@ -19,10 +32,6 @@ from sklearn.impute import IterativeImputer, KNNImputer
 import pymc_geode as pmg
 
 FOLDER = sys.argv[1]
-
-
-def rmse(found, truth, where=..., unit=1.0):
-    return float(np.sqrt(np.mean(((np.asarray(found) - truth) / unit)[where] ** 2)))
 
 
 def rhat(fit):
@@ -57,6 +66,35 @@ def score(fit, test, gappy):
     seconds, filled = timed(lambda: fit.impute(gappy, ci_prob=0.95))
     error = float(np.abs(filled["mean"].values - test)[np.isnan(gappy)].mean())
     return seconds, (error, float(fit.logpdf(test).mean()), coverage(filled, test, np.isnan(gappy)))
+
+
+def simulated():
+    row("columns", "true dimension", "found", "greatest R-hat", "least ESS, as a share of draws")
+    for width, rank in ((10_000, 5), (100_000, 10)):
+        fit = pmg.fit_geode(factors(500, width, rank), 2 * rank, **QUIET)
+        posterior = fit.idata["posterior"]
+        draws = [posterior["sigma2"].values, *np.moveaxis(posterior["u"].values, 2, 0)[:rank]]
+        worst = f"{max(map(az.rhat, draws)):.3f}", float(min(map(az.ess, draws)) / draws[0].size)
+        row(width, rank, fit.intrinsic_dim, *worst)
+    truth = factors(500, 10_000)
+    Y = hide(truth, 0.2)
+    filled, gaps = pmg.fit_geode(Y, 10, **QUIET).impute(ci_prob=0.95), np.isnan(Y)
+    error = f"{rmse(filled['mean'], truth, gaps):.4f}"
+    row("20% gaps, unit noise", "RMSE", error, "coverage", coverage(filled, truth, gaps))
+    row("axes' deviations", "rows", "columns", "right dimension, of 10 runs")
+    for sd, n, width in (
+        ([], 200, 2000),
+        ([4, 4, 4], 200, 2000),
+        ([250, 50, 10], 200, 2000),
+        ([30, 20, 15], 50, 2000),
+        ([5, 3, 1], 20_000, 30),
+    ):
+        right = 0
+        for rng in map(np.random.default_rng, range(10)):
+            Y = rng.standard_normal((n, width))
+            Y[:, : len(sd)] += sd * rng.standard_normal((n, len(sd)))
+            right += pmg.fit_geode(Y, **QUIET).intrinsic_dim == len(sd)
+        row(sd, n, width, right)
 
 
 def rows():
@@ -136,12 +174,7 @@ def series():
         "KNNImputer",
         "IterativeImputer",
     )
-    for name in (
-        "dc_crime_monthly",
-        "eeg_seizure_bandpower",
-        "canadian_weather",
-        "us_state_unemployment",
-    ):
+    for name in SERIES:
         truth = load(FOLDER, name, "Y")
         Y = hide_runs(truth)
         seconds, fit = timed(lambda Y=Y: pmg.fit_gp(np.arange(len(Y)), Y, **QUIET))
@@ -217,6 +250,8 @@ def space():
 
 
 if __name__ == "__main__":
-    SUITES = {suite.__name__: suite for suite in (rows, images, gaps, series, changes, space)}
+    SUITES = {
+        suite.__name__: suite for suite in (simulated, rows, images, gaps, series, changes, space)
+    }
     for suite in sys.argv[2:] or SUITES:
         SUITES[suite]()

@@ -10,6 +10,7 @@ import psutil
 
 warnings.simplefilter("ignore")
 QUIET = {"random_seed": 0, "progressbar": False}
+SERIES = "dc_crime_monthly", "eeg_seizure_bandpower", "canadian_weather", "us_state_unemployment"
 
 
 def timed(work):
@@ -93,6 +94,10 @@ def hide_runs(Y):
         first = rng.integers(0, n - n // 10 + 1)
         Y[first : first + n // 10, column] = np.nan
     return Y
+
+
+def rmse(found, truth, where=..., unit=1.0):
+    return float(np.sqrt(np.mean(((np.asarray(found) - truth) / unit)[where] ** 2)))
 
 
 def coverage(result, truth, where):

@@ -58,6 +58,19 @@ def build(Y, pieces, kind):
     return model
 
 
+def marginal(Y):
+    """One piece, as PyMC's own GP over every entry."""
+    X = np.indices(Y.shape, dtype=float).reshape(2, -1).T
+    with pm.Model() as model:
+        h = pm.LogNormal("h", np.log([0.5, 15, 0.5, 5, 0.7]), 0.7)
+        shared, local = (
+            h[i] ** 2 * pm.gp.cov.Matern32(2, h[i + 1], active_dims=[0]) for i in (0, 2)
+        )
+        gp = pm.gp.Marginal(cov_func=shared + local * (X[:, 1:] == X[:, 1]))
+        gp.marginal_likelihood("y", X, Y.ravel(), sigma=h[4])
+    return model
+
+
 def standard(name):
     Y = load(sys.argv[1], name, "Y")
     return (Y - Y.mean(axis=0)) / Y.std(axis=0)
@@ -85,6 +98,8 @@ def gradient():
             1e3 * times[2],
             times[0] / times[2],
         )
+    Y = standard("dc_crime_monthly")[:, :50]
+    row("pm.gp.Marginal, 50 outputs of crime", 1e3 * gradient_time(marginal(Y))[0])
     raw = standard("eeg_seizure")
     for n in (5000, 50_000):
         row(f"eeg_seizure, {n:,} inputs", "", 1e3 * gradient_time(build(raw[:n], 20, "fixed"))[0])

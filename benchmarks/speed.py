@@ -72,6 +72,11 @@ def density(name, make, Y, peer, plots):
     loaded = storing(name, fit)
     measure(f"{name} logpdf, one row", lambda: loaded.logpdf(Y[:1]))
     measure(f"{name} impute, one row", lambda: loaded.impute(gappy[:1]))
+    _, times, memory = with_memory(
+        lambda: [timed(lambda: loaded.impute(gappy[:1]))[0] for _ in range(200)]
+    )
+    early, late = np.median(times[:50]), np.median(times[-50:])
+    row(f"{name} last 50 of 200", "", late, round(memory), "the first 50", early, late / early)
 
 
 def features(geode, mixture, gp):
