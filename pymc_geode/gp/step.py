@@ -28,7 +28,7 @@ from pymc_geode.graphs import (
 )
 from pymc_geode.steps import Block, Gibbs, Point, assigned_by_pymc
 
-EXACT_MOVES = 2
+EXACT_MOVES = 1
 GENERAL_MOVES = 12
 # On small tables a draw of the cuts costs far less than NUTS's step, so it is repeated.
 REDRAWN_ENTRIES = 60_000  # Counted once for each regime.
