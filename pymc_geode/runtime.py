@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import ThreadpoolController
 
+MEMORY = psutil.virtual_memory().total
 QUIET_SECONDS = 1.5
 _progressbar = ContextVar("progressbar", default=True)
 _worker = threading.local()
@@ -22,10 +23,9 @@ _worker = threading.local()
 
 def require_memory(n_bytes: float, what: str, way_out: str) -> None:
     """Refuse a request that cannot fit in this machine's memory."""
-    total = psutil.virtual_memory().total
-    if n_bytes > total:
+    if n_bytes > MEMORY:
         raise MemoryError(
-            f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f} GB. "
+            f"{what} needs {n_bytes / 1e9:,.1f} GB, and this machine has {MEMORY / 1e9:,.1f} GB. "
             f"{way_out}"
         )
 
