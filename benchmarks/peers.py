@@ -17,8 +17,9 @@ def ppca():
     from ppca_rs import Dataset, PPCAMixTrainer, PPCATrainer
 
     def filled(trainer, train, gappy, **sizes):
-        model = trainer(Dataset(train)).train(n_iters=20, quiet=True, **sizes)
-        return model.extrapolate(Dataset(gappy)).numpy()
+        mean, unit = np.nanmean(train, axis=0), np.nanstd(train)  # The mixture fails on raw pixels.
+        model = trainer(Dataset((train - mean) / unit)).train(n_iters=20, quiet=True, **sizes)
+        return mean + unit * model.extrapolate(Dataset((gappy - mean) / unit)).numpy()
 
     truth = factors(500, 10_000)
     Y = hide(truth, 0.2)
@@ -33,9 +34,9 @@ def vbpca():
     from vbpca_py import VBPCA
 
     row("data, 20% hidden", "axes", "seconds", "RMSE")
-    for name, axes in {"mice_protein": 40, "nci60": 30, "olivetti_faces": 60}.items():
+    for name, axes in {"mice_protein": 40, "nci60": 10, "olivetti_faces": 40}.items():
         X = load(FOLDER, name, "X")
-        Y, model = hide(X, 0.2), VBPCA(axes, maxiters=100, random_state=0)
+        Y, model = hide(X, 0.2), VBPCA(axes, maxiters=60, random_state=0)
         seconds, scores = timed(lambda Y=Y, model=model: model.fit_transform(Y))
         row(
             name, axes, seconds, rmse(model.inverse_transform(scores), X, np.isnan(Y) > np.isnan(X))

@@ -9,16 +9,33 @@ from scipy.special import expit
 from pymc_geode.geode.basis import Basis, axis_price
 from pymc_geode.geode.predict import Variances
 from pymc_geode.geode.statistics import ALL_ROWS, estimate, in_row_order
+from pymc_geode.inputs import Table
 from pymc_geode.multiscale.bands import band_edges, band_estimates
 from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace, roughly_complete
 from pymc_geode.runtime import parallel_map
 
 SPARE_AXES = 128  # In a large frame, a node has at most this many more axes than rows.
 SPARE_BANDS = 2
+BLOCK = 500  # Rows and columns.
 PATIENCE = 2  # A branch stops after this many splits in a row that gain nothing.
 
 # Given a node's rows and scale: which of them go right, or None for a leaf.
 type Splitter = Callable[[np.ndarray, int], np.ndarray | None]
+
+
+def rounding_variance(table: Table) -> float:
+    """The variance of rounding to the finest step in a block of the data; tiny if it is continuous.
+
+    Counts and pixels are often exactly equal within a node, where less noise than this would earn
+    any density at all. Sparse indicators vary less than this overall, so it is capped.
+    """
+    first = max(int(table.scan.spread.argmax()) - BLOCK // 2, 0)
+    block = np.sort(np.asarray(table.values[:BLOCK, first : first + BLOCK], dtype=float), axis=0)
+    steps = np.diff(block, axis=0)
+    if not (steps > 0).any():
+        return 0.0
+    variance = np.nanvar(block[:, (steps > 0).any(axis=0)], axis=0).mean()
+    return float(min(steps[steps > 0].min() ** 2 / 12, 0.05 * variance))
 
 
 @dataclass(eq=False)
@@ -68,6 +85,7 @@ class Grower:
     ) -> None:
         self.coordinates, self.folds, self.hashes = coordinates, basis.folds, basis.hashes
         self.max_dim, self.borrowed = max_dim, borrowed
+        self.rounding = rounding_variance(basis.table)
         self.held_out = [part for part in basis.projections(basis.table) if part.entries.any()]
         if any(part.gaps.nnz for part in self.held_out):
             _, sigma2, u = estimate(in_row_order(self.held_out))
@@ -99,9 +117,9 @@ class Grower:
             views.append(subspaces[part.fold].view(part.take(np.flatnonzero(member[part.rows]))))
         own = in_row_order(views)
         present = int(np.count_nonzero(subspaces[ALL_ROWS].spread))
-        used, sigma2, u = band_estimates(own, present, axis_price(self.hashes[rows]))
         # Rows that coincide would otherwise make a spike of unbounded density.
-        sigma2 = max(sigma2, 0.05 * parent.node.sigma2) if parent else sigma2
+        least = max(self.rounding, 0.05 * parent.node.sigma2 if parent else 0)
+        used, sigma2, u = band_estimates(own, present, axis_price(self.hashes[rows]), least)
         edges = band_edges(rank)
         bands = max(1, min(used + SPARE_BANDS, int(np.searchsorted(edges, present, "right")) - 1))
         subspaces = {split: found.leading(edges[bands]) for split, found in subspaces.items()}

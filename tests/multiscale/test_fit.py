@@ -105,3 +105,11 @@ def test_intervals_hold_on_real_digits():
     filled = fit.impute(rows, ci_prob=0.95)
     assert 0.93 < coverage(filled, images[1000:1400], np.isnan(rows)) < 0.97
     assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.9
+
+
+def test_counts_that_coincide_in_a_node_do_not_collapse_its_noise():
+    images, digit = load_digits(return_X_y=True)
+    for unit in (1.0, 1 / 16):
+        tree = pmg.fit_tree(unit * images[digit == 1])
+        assert tree.n_nodes > 1
+        assert min(node.sigma2 for node in tree.nodes) == pytest.approx(unit**2 / 12)
