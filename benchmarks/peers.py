@@ -17,9 +17,9 @@ def ppca():
     from ppca_rs import Dataset, PPCAMixTrainer, PPCATrainer
 
     def filled(trainer, train, gappy, **sizes):
-        unit = np.nanmax(train)  # The mixture fails on raw pixels.
-        model = trainer(Dataset(train / unit)).train(n_iters=20, quiet=True, **sizes)
-        return unit * model.extrapolate(Dataset(gappy / unit)).numpy()
+        mean, unit = np.nanmean(train, axis=0), np.nanmax(train)  # The mixture fails on raw pixels.
+        model = trainer(Dataset((train - mean) / unit)).train(n_iters=20, quiet=True, **sizes)
+        return mean + unit * model.extrapolate(Dataset((gappy - mean) / unit)).numpy()
 
     truth = factors(500, 10_000)
     Y = hide(truth, 0.2)
