@@ -11,7 +11,7 @@ import xarray as xr
 from pymc_geode.geode.basis import Basis, fit_basis
 from pymc_geode.geode.density import DensityFit, Nodes
 from pymc_geode.geode.distribution import Geode
-from pymc_geode.geode.predict import Variances, draw_gaps, gap_moments
+from pymc_geode.geode.predict import Variances, draw_gaps, gap_moments, log_densities
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.geode.statistics import Projection
 from pymc_geode.sampling import check_sampling, sample
@@ -54,7 +54,7 @@ class GeodeFit(DensityFit):
         return rows.leading(self._nodes[0].alpha2.shape[1])
 
     def _log_densities(self, rows: Projection, nodes: Nodes) -> np.ndarray:
-        return self._used(rows).statistics().log_density(nodes[0].u, nodes[0].sigma2)
+        return log_densities(self._used(rows), nodes[0])
 
     def _gap_mixtures(self, rows: Projection, nodes: Nodes) -> Sequence[np.ndarray]:
         mean, variance = gap_moments(self._used(rows), nodes[0])

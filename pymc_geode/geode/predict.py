@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from pymc_geode import kernels
-from pymc_geode.geode.statistics import Projection
+from pymc_geode.geode.statistics import Projection, Statistics
+
+MAX_SHARED_COLUMNS = 2000
+LEAST_SHARED_U = 1e-8
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,51 @@ class Variances:
         return Variances(self.alpha2[:, :n_axes], self.sigma2, self.weight)
 
 
+def _on_blocks(rows: Projection, variances: Variances, moments: bool) -> Any:
+    """The rows' log densities, or their gaps' moments, from one matrix over the gaps' columns.
+
+    None where conditioning each row by itself is cheaper, or safer against rounding.
+    """
+    gaps, (width, d) = rows.gaps, rows.axes.shape
+    sizes = np.diff(gaps.indptr).astype(float)
+    least, cubes = np.minimum(sizes, d), (1 + 2 * moments) / 3
+    apart = (sizes * (least + 50) * d + cubes * least**3 + (sizes > d) * float(d) ** 3).sum()
+    together = width**2 * (d + 50.0) + cubes * (sizes**3).sum() + 1e6
+    dearer = together > apart or width > MAX_SHARED_COLUMNS
+    if len(variances.u) > 1 or dearer or variances.u.min(initial=1) < LEAST_SHARED_U:
+        return None
+    [u], [sigma2] = variances.u, variances.sigma2
+    scaled = rows.axes * np.sqrt(1 - u)
+    mean = (rows.scores * np.sqrt(1 - u) @ scaled.T)[gaps.nonzero()]
+    terms, variance = np.empty((len(sizes), 2)), np.empty(gaps.nnz * moments)
+    given = gaps.indptr, gaps.indices, np.eye(width) - scaled @ scaled.T
+    if kernels.density.condition_on_blocks(*given, mean, terms, variance):
+        return None
+    if moments:
+        return mean + rows.mean[gaps.indices], sigma2 * variance
+    logp = Statistics.complete(rows.entries, rows.residual, rows.scores).log_density(
+        variances.u, variances.sigma2
+    )
+    return (logp + terms @ [-0.5, 0.5 / sigma2]) * (rows.entries > 0)
+
+
+def log_densities(rows: Projection, variances: Variances) -> np.ndarray:
+    """(draws, n), with the gaps integrated out."""
+    if (found := _on_blocks(rows, variances, moments=False)) is not None:
+        return found
+    parts = (part.statistics() for part in rows.chunks())
+    return np.hstack([part.log_density(variances.u, variances.sigma2) for part in parts])
+
+
 def gap_moments(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.ndarray]:
     """The predictive mean and variance of each gap, in row order."""
+    if found := _on_blocks(rows, variances, moments=True):
+        return found
+    mean, variance = np.hstack([_moments_by_row(part, variances) for part in rows.chunks()])
+    return mean, variance
+
+
+def _moments_by_row(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.ndarray]:
     gaps = rows.gaps
     mean, variance = np.empty(gaps.nnz), np.empty(gaps.nnz)
     kernels.density.gap_moments(

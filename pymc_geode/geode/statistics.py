@@ -102,6 +102,11 @@ class Projection:
     mean: np.ndarray  # (c,)
     axes: np.ndarray  # (c, d)
 
+    @property
+    def residual(self) -> np.ndarray:
+        """(n,) squared distance from the subspace, with gaps at its mean."""
+        return np.maximum(self.length - squared_lengths(self.scores), 0) + ROUNDING * self.length
+
     def take(self, chosen: Any) -> "Projection":
         """Some of the rows, by position among them."""
         fields = ("rows", "entries", "length", "scores", "gaps")
@@ -147,9 +152,8 @@ class Projection:
         kernels.density.hidden_factors(
             self.gaps.indptr, self.gaps.indices, self.axes, start, hidden
         )
-        residual = np.maximum(self.length - squared_lengths(self.scores), 0)
         scores = np.ascontiguousarray(self.scores)
-        return Statistics(self.entries, residual + ROUNDING * self.length, scores, start, hidden)
+        return Statistics(self.entries, self.residual, scores, start, hidden)
 
 
 def gap_columns(gaps: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:

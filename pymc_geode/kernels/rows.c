@@ -148,6 +148,32 @@ KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
     return 0;
 }
 
+/* Many rows under one draw can share `precision`, I - W K W' over all their gaps' columns, of which
+ * each row's M is a block. `mean` comes in as L K b. `terms` (n, 2) gets log det M and the fall in
+ * the quadratic form; `variance`, over sigma2, may be empty. Returns 1 if an M is singular. */
+KERNEL condition_on_blocks(Ints gap_start, Ints gap_column, Reals precision, RealsOut mean,
+                           RealsOut terms, RealsOut variance) {
+    SCRATCH;
+    double *factor = NEW(double, precision.rows *precision.rows);
+    if (scratch->failed) return NO_MEMORY;
+    FOR(i, terms.rows) {
+        Index first = gap_start.at[i], r = gap_start.at[i + 1] - first;
+        const Index *columns = gap_column.at + first;
+        double *v = mean.at + first;
+        FOR(h, r)
+            FOR(k, h + 1)
+                factor[h * r + k] = precision.at[columns[h] * precision.rows + columns[k]];
+        if (cholesky(factor, r)) return 1;
+        solve_lower(factor, v, r);
+        terms.at[2 * i] = log_determinant(factor, r), terms.at[2 * i + 1] = dot(v, v, r);
+        if (!variance.rows) continue;
+        solve_upper(factor, v, r);
+        invert(factor, r);
+        FOR(h, r) variance.at[first + h] = factor[h * r + h];
+    }
+    return 0;
+}
+
 /* One joint draw of each row's gaps, less the subspace's mean. */
 KERNEL draw_gaps(Random rng, Reals count, Reals residual, Reals scores, Ints start, Reals hidden,
                  Reals u, double sigma2, Ints gap_start, Ints gap_column, Reals axes,

@@ -10,7 +10,7 @@ import xarray as xr
 from scipy.special import logsumexp, softmax
 
 from pymc_geode.geode.density import DensityFit, Nodes
-from pymc_geode.geode.predict import draw_gaps, gap_moments
+from pymc_geode.geode.predict import draw_gaps, gap_moments, log_densities
 from pymc_geode.geode.statistics import Projection, ragged_positions
 from pymc_geode.inputs import as_table
 from pymc_geode.multiscale.distribution import MultiscaleGeode
@@ -60,9 +60,7 @@ class MultiscaleFit(DensityFit):
         listed = candidates(self.tree, rows, self._pooled)
         logp, seen = np.full((len(nodes[0].sigma2), *listed.shape), -np.inf), []
         for t, at, view in views(self.tree, rows, listed):
-            node = nodes[t]
-            parts = [part.statistics().log_density(node.u, node.sigma2) for part in view.chunks()]
-            logp[:, *at] = np.log(node.weight + 1e-300)[:, None] + np.hstack(parts)
+            logp[:, *at] = np.log(nodes[t].weight + 1e-300)[:, None] + log_densities(view, nodes[t])
             seen.append((t, at, view))
         return listed, logp, seen
 
@@ -83,8 +81,7 @@ class MultiscaleFit(DensityFit):
                 ragged_positions(rows.gaps.indptr, row),
             )
             weight[where] = np.repeat(chance[row, column], sizes[row])
-            moments = [gap_moments(part, nodes[t]) for part in view.take(keep).chunks()]
-            mean[where], variance[where] = np.hstack(moments)
+            mean[where], variance[where] = gap_moments(view.take(keep), nodes[t])
         return weight / weight.sum(axis=0), mean, np.where(weight > 0, variance, 1)
 
     def _draw_gaps(self, rng: np.random.Generator, rows: Projection, nodes: Nodes) -> np.ndarray:

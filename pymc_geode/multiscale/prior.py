@@ -114,7 +114,8 @@ def stick_weights(tree: Tree, stop: Any, right: Any, xp: Any = pt) -> Any:
 def band_variances(tree: Tree, sigma2: Any, u: Any, used: Any) -> Any:
     """alpha2 by band, and 0 past each node's dimension."""
     position = np.arange(tree.n_bands) - tree.first_band[tree.band_node]
-    return (used[..., tree.band_node] > position) * sigma2[..., tree.band_node] * (1 / u - 1)
+    used, sigma2 = (by_node.take(tree.band_node, axis=-1) for by_node in (used, sigma2))
+    return (used > position) * sigma2 * (1 / u - 1)
 
 
 def summaries(tree: Tree, weights: Any, used: Any, xp: Any = pt) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from reference import conditional, coverage, hide, low_rank, normal_logpdf, subs
 from scipy.special import logsumexp
 
 import pymc_geode as pmg
+from pymc_geode import kernels
 
 
 @pytest.mark.parametrize(
@@ -75,6 +76,23 @@ def test_gaps_in_every_training_row(n, width):
     assert filled.isel(row=[5, 2], feature=[1, 4]).equals(
         fit.impute(ci_prob=0.95, rows=[5, 2], columns=[1, 4])
     )
+
+
+@pytest.mark.parametrize("gaps", [0.2, 0.7])
+@pytest.mark.filterwarnings("ignore:All 35 axes")
+def test_many_rows_under_one_draw_get_the_dense_answer(gaps, monkeypatch):
+    Y = low_rank(400, 60, np.geomspace(30, 3, 35))
+    fit, rows = pmg.fit_geode(Y[:200], 35, draws=1, chains=1, random_seed=0), hide(Y[200:], gaps, 3)
+    rows[0] = np.nan
+    cov = subspace_covariance(fit.basis.axes, fit._flat("alpha2")[0], fit._flat("sigma2")[0])
+    monkeypatch.setattr(kernels.density, "hidden_factors", None)  # The route for single rows.
+    filled, scores = fit.impute(rows), fit.logpdf(rows)
+    assert scores[0] == 0
+    for i, y in enumerate(rows[1:20], 1):
+        mean, spread = conditional(y, fit.basis.mean, cov)
+        assert scores[i] == pytest.approx(normal_logpdf(y, fit.basis.mean, cov))
+        np.testing.assert_allclose(filled["mean"][i, np.isnan(y)], mean)
+        np.testing.assert_allclose(filled["sd"][i, np.isnan(y)] ** 2, spread.diagonal())
 
 
 def test_intervals_hold_on_real_genes_only_with_cross_fitting():
