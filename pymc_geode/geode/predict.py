@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from pymc_geode import kernels
 from pymc_geode.geode.statistics import Projection, Statistics
 
+COPY_FLOPS = 50.0  # What moving a number through memory costs, roughly.
 MAX_SHARED_COLUMNS = 2000
 LEAST_SHARED_U = 1e-8
 
@@ -48,46 +48,47 @@ class Variances:
         return Variances(self.alpha2[:, :n_axes], self.sigma2, self.weight)
 
 
-def _on_blocks(rows: Projection, variances: Variances, moments: bool) -> Any:
-    """The rows' log densities, or their gaps' moments, from one matrix over the gaps' columns.
-
-    None where conditioning each row by itself is cheaper, or safer against rounding.
-    """
-    gaps, (width, d) = rows.gaps, rows.axes.shape
-    sizes = np.diff(gaps.indptr).astype(float)
+def _blocks_pay(rows: Projection, variances: Variances, moments: bool) -> bool:
+    """Whether one matrix over the gaps' columns is cheaper than one per row, and as accurate."""
+    width, d = rows.axes.shape
+    if len(variances.u) > 1 or width > MAX_SHARED_COLUMNS:
+        return False
+    sizes = np.diff(rows.gaps.indptr).astype(float)
     least, cubes = np.minimum(sizes, d), (1 + 2 * moments) / 3
-    apart = (sizes * (least + 50) * d + cubes * least**3 + (sizes > d) * float(d) ** 3).sum()
-    together = width**2 * (d + 50.0) + cubes * (sizes**3).sum() + 1e6
-    dearer = together > apart or width > MAX_SHARED_COLUMNS
-    if len(variances.u) > 1 or dearer or variances.u.min(initial=1) < LEAST_SHARED_U:
+    apart = (sizes * (least + COPY_FLOPS) * d + cubes * least**3 + (sizes > d) * d**3.0).sum()
+    together = width**2 * (d + COPY_FLOPS) + cubes * (sizes**3).sum() + 1e6
+    return bool(together <= apart and variances.u.min(initial=1) >= LEAST_SHARED_U)
+
+
+def _on_blocks(
+    rows: Projection, variances: Variances, moments: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """The outputs of ``condition_on_blocks``, or None if each row must be conditioned by itself."""
+    if not _blocks_pay(rows, variances, moments):
         return None
-    [u], [sigma2] = variances.u, variances.sigma2
-    scaled = rows.axes * np.sqrt(1 - u)
-    mean = (rows.scores * np.sqrt(1 - u) @ scaled.T)[gaps.nonzero()]
-    terms, variance = np.empty((len(sizes), 2)), np.empty(gaps.nnz * moments)
-    given = gaps.indptr, gaps.indices, np.eye(width) - scaled @ scaled.T
-    if kernels.density.condition_on_blocks(*given, mean, terms, variance):
-        return None
-    if moments:
-        return mean + rows.mean[gaps.indices], sigma2 * variance
-    logp = Statistics.complete(rows.entries, rows.residual, rows.scores).log_density(
-        variances.u, variances.sigma2
-    )
-    return (logp + terms @ [-0.5, 0.5 / sigma2]) * (rows.entries > 0)
+    gaps, keep = rows.gaps, np.sqrt(1 - variances.u[0])
+    scaled = rows.axes * keep
+    mean = (rows.scores * keep @ scaled.T)[gaps.nonzero()]
+    found = mean, np.empty((len(rows.rows), 2)), np.empty(gaps.nnz * moments)
+    precision = np.eye(len(scaled)) - scaled @ scaled.T
+    singular = kernels.density.condition_on_blocks(gaps.indptr, gaps.indices, precision, *found)
+    return None if singular else found
 
 
 def log_densities(rows: Projection, variances: Variances) -> np.ndarray:
     """(draws, n), with the gaps integrated out."""
-    if (found := _on_blocks(rows, variances, moments=False)) is not None:
-        return found
-    parts = (part.statistics() for part in rows.chunks())
-    return np.hstack([part.log_density(variances.u, variances.sigma2) for part in parts])
+    u, sigma2 = variances.u, variances.sigma2
+    if found := _on_blocks(rows, variances, moments=False):
+        logp = Statistics.complete(rows.entries, rows.residual, rows.scores).log_density(u, sigma2)
+        return (logp + found[1] @ [-0.5, 0.5 / sigma2[0]]) * (rows.entries > 0)
+    return np.hstack([part.statistics().log_density(u, sigma2) for part in rows.chunks()])
 
 
 def gap_moments(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.ndarray]:
     """The predictive mean and variance of each gap, in row order."""
     if found := _on_blocks(rows, variances, moments=True):
-        return found
+        mean, _, variance = found
+        return mean + rows.mean[rows.gaps.indices], variances.sigma2 * variance
     mean, variance = np.hstack([_moments_by_row(part, variances) for part in rows.chunks()])
     return mean, variance
 
