@@ -1,6 +1,6 @@
 """Slow peers, on the protocols of the other scripts. Each needs only NumPy, psutil and itself.
 
-python benchmarks/peers.py DATA_FOLDER ppca       # ppca-rs, whose wheels stop at Python 3.10
+python benchmarks/peers.py DATA_FOLDER ppca       # ppca-rs, under Python 3.10
 python benchmarks/peers.py DATA_FOLDER vbpca      # vbpca-py
 python benchmarks/peers.py DATA_FOLDER multitask  # GPyTorch
 """
@@ -17,17 +17,19 @@ def ppca():
     from ppca_rs import Dataset, PPCAMixTrainer, PPCATrainer
 
     def filled(trainer, train, gappy, **sizes):
-        mean, unit = np.nanmean(train, axis=0), np.nanmax(train)  # The mixture fails on raw pixels.
-        model = trainer(Dataset((train - mean) / unit)).train(n_iters=20, quiet=True, **sizes)
-        return mean + unit * model.extrapolate(Dataset((gappy - mean) / unit)).numpy()
+        model = trainer(Dataset(train)).train(n_iters=20, quiet=True, **sizes)
+        return model.extrapolate(Dataset(gappy)).numpy()
 
     truth = factors(500, 10_000)
     Y = hide(truth, 0.2)
     seconds, found = timed(lambda: filled(PPCATrainer, Y, Y, state_size=10))
     row("500 x 10,000, 20% gaps", seconds, "RMSE", rmse(found, truth, np.isnan(Y)))
     train, test, gappy = split_rows(load(FOLDER, "frey_faces", "X"), 1000)
-    seconds, found = timed(lambda: filled(PPCAMixTrainer, train, gappy, n_models=8, state_size=20))
-    row("frey_faces", seconds, "error", float(np.abs(found - test)[np.isnan(gappy)].mean()))
+    mean = train.mean(axis=0)  # The mixture fails on raw pixels.
+    scaled = (train - mean) / 255, (gappy - mean) / 255
+    seconds, found = timed(lambda: filled(PPCAMixTrainer, *scaled, n_models=8, state_size=20))
+    errors = np.abs(mean + 255 * found - test)[np.isnan(gappy)]
+    row("frey_faces", seconds, "error", float(errors.mean()))
 
 
 def vbpca():
