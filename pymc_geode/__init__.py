@@ -1,7 +1,7 @@
 """Bayesian density estimation and piecewise multi-output GPs for data with very many columns."""
 
 from pymc_geode import cov
-from pymc_geode.geode.basis import Basis, fit_basis
+from pymc_geode.density.basis import Basis, fit_basis
 from pymc_geode.geode.distribution import Geode
 from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.geode.prior import geode_prior
@@ -10,7 +10,8 @@ from pymc_geode.gp.distribution import MultiOutputGP
 from pymc_geode.gp.fit import GPFit, fit_gp
 from pymc_geode.gp.partition import Partition
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
-from pymc_geode.loading import load
+from pymc_geode.modelling.sampling import VERSION as __version__
+from pymc_geode.modelling.sampling import sample
 from pymc_geode.multiscale.distribution import MultiscaleGeode
 from pymc_geode.multiscale.fit import MultiscaleFit, fit_multiscale
 from pymc_geode.multiscale.prior import multiscale_prior
@@ -26,8 +27,7 @@ from pymc_geode.plots import (
     plot_tree,
     plot_unusual_rows,
 )
-from pymc_geode.sampling import VERSION as __version__
-from pymc_geode.sampling import sample
+from pymc_geode.storage.loading import load
 
 __all__ = [
     "Basis",

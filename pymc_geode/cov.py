@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_geode.gp.locations import as_numbers
-from pymc_geode.inputs import label_codes
+from pymc_geode.tables.inputs import label_codes
 
 __all__ = ["Piecewise"]
 

@@ -1,6 +1,4 @@
-import matplotlib
 from hypothesis import settings
 
-matplotlib.use("Agg")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")

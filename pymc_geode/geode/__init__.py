@@ -1,1 +1,1 @@
-"""GEODE: basis, statistics, distributions, step, fit."""
+"""GEODE: prior, distribution, step, fit."""

@@ -11,9 +11,9 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
 
 from pymc_geode import kernels
-from pymc_geode.geode.basis import Basis
-from pymc_geode.geode.statistics import ROUNDING, Statistics
-from pymc_geode.graphs import (
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.statistics import ROUNDING, Statistics
+from pymc_geode.modelling.graphs import (
     DrawnRV,
     carried,
     carrying,
@@ -21,7 +21,7 @@ from pymc_geode.graphs import (
     observed_table,
     refuse_gaps,
 )
-from pymc_geode.inputs import Table, as_table
+from pymc_geode.tables.inputs import Table, as_table
 
 
 class RowLogp(kernels.KernelOp):

@@ -8,13 +8,13 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_geode.geode.basis import Basis, fit_basis
-from pymc_geode.geode.density import DensityFit, Nodes
+from pymc_geode.density.basis import Basis, fit_basis
+from pymc_geode.density.fit import DensityFit, Nodes
+from pymc_geode.density.predict import Variances, draw_gaps, gap_moments, log_densities
+from pymc_geode.density.statistics import Projection
 from pymc_geode.geode.distribution import Geode
-from pymc_geode.geode.predict import Variances, draw_gaps, gap_moments, log_densities
 from pymc_geode.geode.prior import geode_prior
-from pymc_geode.geode.statistics import Projection
-from pymc_geode.sampling import check_sampling, sample
+from pymc_geode.modelling.sampling import check_sampling, sample
 
 
 class GeodeFit(DensityFit):

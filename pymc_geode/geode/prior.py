@@ -10,9 +10,9 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.builders import OpFromGraph
 from scipy.special import logsumexp
 
-from pymc_geode.geode.basis import Basis, axis_price
-from pymc_geode.geode.statistics import estimate
-from pymc_geode.graphs import DrawnRV, add_dimension, register, set_default_transform
+from pymc_geode.density.basis import Basis, axis_price
+from pymc_geode.density.statistics import estimate
+from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_default_transform
 
 MAX_LOG_DELTA = np.log(1e250)  # As in kernels/node.h.
 SERIES = np.arange(17)

@@ -8,10 +8,10 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_geode import kernels
+from pymc_geode.density.statistics import Statistics
 from pymc_geode.geode import prior
 from pymc_geode.geode.distribution import GeodeRV, statistics_of
-from pymc_geode.geode.statistics import Statistics
-from pymc_geode.graphs import (
+from pymc_geode.modelling.graphs import (
     PointFunction,
     carried,
     constant_parameters,
@@ -22,7 +22,7 @@ from pymc_geode.graphs import (
     unwrapped,
     value_of,
 )
-from pymc_geode.steps import ChainBlock, Gibbs, assigned_by_pymc
+from pymc_geode.modelling.steps import ChainBlock, Gibbs, assigned_by_pymc
 
 PRIOR_TYPES = (prior.NoiseVarianceRV, prior.DimensionRV, prior.ShrinkageRV, prior.DepthRV)
 # When redrawing every row's gaps would take longer than this, a sweep redraws a share of them.

@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 
 from pymc_geode.gp.locations import rising
 from pymc_geode.gp.solver import Covariance
-from pymc_geode.graphs import kernel_factors
+from pymc_geode.modelling.graphs import kernel_factors
 
 MAX_DENSE_INPUTS = 8000
 EXP_QUAD = 4

@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from pymc_geode.gp.loadings import choose_loadings
 from pymc_geode.gp.locations import DAY, Sites, as_dates, as_numbers, rising
-from pymc_geode.inputs import Table, as_table
+from pymc_geode.tables.inputs import Table, as_table
 
 MAX_HARMONICS = 3
 

@@ -10,7 +10,7 @@ from pytensor.gradient import DisconnectedType, disconnected_grad
 from pytensor.graph.basic import Variable
 
 from pymc_geode import kernels
-from pymc_geode.geode.basis import Basis
+from pymc_geode.density.basis import Basis
 from pymc_geode.gp.covariance import (
     by_regime,
     check_dense_size,
@@ -23,7 +23,7 @@ from pymc_geode.gp.locations import as_numbers, piece_centres
 from pymc_geode.gp.partition import PartitionRV, PieceCentres
 from pymc_geode.gp.solver import NOISE, SHARED_WHITE, Covariance, compact_rotation, compress, rotate
 from pymc_geode.gp.unknowns import Coefficients, Unobserved
-from pymc_geode.graphs import (
+from pymc_geode.modelling.graphs import (
     DrawnRV,
     constant_value,
     observation,
@@ -33,7 +33,7 @@ from pymc_geode.graphs import (
     register,
     unwrapped,
 )
-from pymc_geode.inputs import as_table, label_codes
+from pymc_geode.tables.inputs import as_table, label_codes
 
 INTEGRATED_BY_DEFAULT = 1000  # Observed entries: up to here gaps are integrated out, then sampled.
 MAX_INTEGRATED = 8000

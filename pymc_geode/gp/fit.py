@@ -10,19 +10,19 @@ import pymc as pm
 import xarray as xr
 from pymc.util import get_random_generator
 
-from pymc_geode.blocks import spans
-from pymc_geode.fit import Fit, evenly
 from pymc_geode.gp.design import Design, choose_design, input_labels
 from pymc_geode.gp.locations import as_numbers
 from pymc_geode.gp.model import add_gp, kernel_name
 from pymc_geode.gp.posterior import Draw, Draws
 from pymc_geode.gp.predict import summarise
 from pymc_geode.gp.sampler import find_modes, sample_from_modes
-from pymc_geode.imputation import Filler
-from pymc_geode.inputs import as_table, label_codes, listed, whole_number
-from pymc_geode.labels import coordinates, labelled, summary_dataset, tail_probability
+from pymc_geode.modelling.sampling import check_sampling
+from pymc_geode.results.fit import Fit, evenly
+from pymc_geode.results.imputation import Filler
+from pymc_geode.results.labels import coordinates, labelled, summary_dataset, tail_probability
 from pymc_geode.runtime import progress_bars, require_memory
-from pymc_geode.sampling import check_sampling
+from pymc_geode.tables.blocks import spans
+from pymc_geode.tables.inputs import as_table, label_codes, listed, whole_number
 
 PREDICTION_ENTRIES = 2e7  # Draws times table entries, for the default number of draws.
 BOUNDARY_NEIGHBOURS = 3

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_geode.geode.basis import cross_fit_table
-from pymc_geode.geode.statistics import ALL_ROWS, ROUNDING, project
+from pymc_geode.density.basis import cross_fit_table
+from pymc_geode.density.statistics import ALL_ROWS, ROUNDING, project
 from pymc_geode.gp.locations import rising
-from pymc_geode.inputs import whole_number
+from pymc_geode.tables.inputs import whole_number
 
 MAX_LOADINGS = 64
 BLOCKS = 10  # Neighbouring inputs resemble each other, so folds are runs of them.

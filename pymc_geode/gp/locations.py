@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from pymc_geode import kernels
-from pymc_geode.inputs import as_table, listed
+from pymc_geode.tables.inputs import as_table, listed
 
 DAY = pd.Timedelta(days=1)
 MAX_INPUTS = 2_000_000

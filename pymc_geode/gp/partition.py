@@ -8,8 +8,8 @@ import pytensor.tensor as pt
 
 from pymc_geode import kernels
 from pymc_geode.gp.locations import Sites, as_numbers
-from pymc_geode.graphs import DrawnRV
-from pymc_geode.inputs import whole_number
+from pymc_geode.modelling.graphs import DrawnRV
+from pymc_geode.tables.inputs import whole_number
 
 EXPECTED_CHANGES = 2.0
 

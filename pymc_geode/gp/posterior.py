@@ -14,7 +14,7 @@ from pymc_geode.gp.design import Design
 from pymc_geode.gp.locations import piece_centres, rising
 from pymc_geode.gp.model import Hyperparameters
 from pymc_geode.gp.solver import Covariance, Solver
-from pymc_geode.interpreter import INTERPRETED
+from pymc_geode.modelling.interpreter import INTERPRETED
 from pymc_geode.runtime import parallel_map
 
 

@@ -11,7 +11,7 @@ from pymc_geode.gp.design import Design
 from pymc_geode.gp.partition import EXPECTED_CHANGES, sparsity_for
 from pymc_geode.gp.posterior import Draw, Draws
 from pymc_geode.gp.solver import LOCAL_VARIANCE, NOISE, SHARED_VARIANCE, SHARED_WHITE, Solver
-from pymc_geode.imputation import mixture_summary
+from pymc_geode.results.imputation import mixture_summary
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,9 +18,9 @@ from pymc_geode.gp.model import Hyperparameters
 from pymc_geode.gp.moves import annealed_cells
 from pymc_geode.gp.partition import EXPECTED_CHANGES, sparsity_for
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
-from pymc_geode.interpreter import INTERPRETED
+from pymc_geode.modelling.interpreter import INTERPRETED
+from pymc_geode.modelling.steps import Point
 from pymc_geode.runtime import n_threads, progress, serial_blas
-from pymc_geode.steps import Point
 
 TUNE = 300
 ROUNDS = 12  # Of Gibbs sweeps and then an ascent.

@@ -16,7 +16,7 @@ from pymc_geode.gp.moves import CellSampler, CutSampler, Likelihood, local_moves
 from pymc_geode.gp.partition import PartitionRV
 from pymc_geode.gp.solver import Solver, compact_rotation, rotate
 from pymc_geode.gp.unknowns import CoefficientsRV, UnobservedRV
-from pymc_geode.graphs import (
+from pymc_geode.modelling.graphs import (
     PointFunction,
     constant_value,
     dependents,
@@ -26,7 +26,7 @@ from pymc_geode.graphs import (
     refuse_gaps,
     value_of,
 )
-from pymc_geode.steps import Block, Gibbs, Point, assigned_by_pymc
+from pymc_geode.modelling.steps import Block, Gibbs, Point, assigned_by_pymc
 
 EXACT_MOVES = 1
 GENERAL_MOVES = 12

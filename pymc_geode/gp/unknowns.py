@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from pymc_geode.graphs import DrawnRV
+from pymc_geode.modelling.graphs import DrawnRV
 
 
 class UnobservedRV(DrawnRV):

@@ -6,7 +6,7 @@ their own, and later bands grow geometrically, so 500 axes make about 35.
 
 import numpy as np
 
-from pymc_geode.geode.statistics import ROUNDING, Statistics
+from pymc_geode.density.statistics import ROUNDING, Statistics
 
 GROWTH = 6  # A band holds one axis for every this many before it.
 

@@ -5,9 +5,9 @@ import pymetis
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from pymc_geode.blocks import spans
-from pymc_geode.geode.statistics import squared_lengths
+from pymc_geode.density.statistics import squared_lengths
 from pymc_geode.runtime import n_threads, parallel_map
+from pymc_geode.tables.blocks import spans
 
 NEIGHBOURS = 30
 MAX_EXACT_ROWS = 10_000

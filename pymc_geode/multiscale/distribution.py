@@ -7,6 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 
+from pymc_geode.density.statistics import ROUNDING, Statistics, starts
 from pymc_geode.geode.distribution import (
     as_observed,
     check_columns,
@@ -15,8 +16,7 @@ from pymc_geode.geode.distribution import (
     shaped_like,
     training_source,
 )
-from pymc_geode.geode.statistics import ROUNDING, Statistics, starts
-from pymc_geode.graphs import DrawnRV, carried, carrying, observed_table, refuse_gaps
+from pymc_geode.modelling.graphs import DrawnRV, carried, carrying, observed_table, refuse_gaps
 from pymc_geode.multiscale.pairs import Pairs, pairs_of, training_pairs
 from pymc_geode.multiscale.tree import Tree
 

@@ -9,16 +9,16 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp, softmax
 
-from pymc_geode.geode.density import DensityFit, Nodes
-from pymc_geode.geode.predict import draw_gaps, gap_moments, log_densities
-from pymc_geode.geode.statistics import Projection, ragged_positions
-from pymc_geode.inputs import as_table
+from pymc_geode.density.fit import DensityFit, Nodes
+from pymc_geode.density.predict import draw_gaps, gap_moments, log_densities
+from pymc_geode.density.statistics import Projection, ragged_positions
+from pymc_geode.modelling.sampling import check_sampling, sample
 from pymc_geode.multiscale.distribution import MultiscaleGeode
 from pymc_geode.multiscale.pairs import candidates, row_chunks, views
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.runtime import progress_bars
-from pymc_geode.sampling import check_sampling, sample
+from pymc_geode.tables.inputs import as_table
 
 NEGLIGIBLE = 1e-4  # A node less likely than this is left out of a row's imputation.
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import expit
 
-from pymc_geode.geode.basis import Basis, axis_price
-from pymc_geode.geode.predict import Variances
-from pymc_geode.geode.statistics import ALL_ROWS, estimate, in_row_order
-from pymc_geode.inputs import Table
+from pymc_geode.density.basis import Basis, axis_price
+from pymc_geode.density.predict import Variances
+from pymc_geode.density.statistics import ALL_ROWS, estimate, in_row_order
 from pymc_geode.multiscale.bands import band_edges, band_estimates
 from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace, roughly_complete
 from pymc_geode.runtime import parallel_map
+from pymc_geode.tables.inputs import Table
 
 SPARE_AXES = 128  # In a large frame, a node has at most this many more axes than rows.
 SPARE_BANDS = 2

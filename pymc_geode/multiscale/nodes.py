@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from pymc_geode.blocks import spans
-from pymc_geode.geode.eigen import leading_eigen
-from pymc_geode.geode.predict import Variances
-from pymc_geode.geode.statistics import Projection, squared_lengths
+from pymc_geode.density.eigen import leading_eigen
+from pymc_geode.density.predict import Variances
+from pymc_geode.density.statistics import Projection, squared_lengths
 from pymc_geode.multiscale.bands import band_edges
+from pymc_geode.tables.blocks import spans
 
 COMPLETION_AXES = 96
 

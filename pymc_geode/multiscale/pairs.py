@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from scipy.special import logsumexp
 
-from pymc_geode.geode.predict import Variances
-from pymc_geode.geode.statistics import Projection, Statistics
-from pymc_geode.inputs import Table
+from pymc_geode.density.predict import Variances
+from pymc_geode.density.statistics import Projection, Statistics
 from pymc_geode.multiscale.bands import by_band
 from pymc_geode.multiscale.nodes import shortlist
 from pymc_geode.multiscale.tree import Tree
 from pymc_geode.runtime import parallel_map, require_memory
+from pymc_geode.tables.inputs import Table
 
 ALL_PAIRS = 10_000  # Up to this many pairs, every training row meets every node.
 MAX_CANDIDATES = 12

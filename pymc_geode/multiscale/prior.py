@@ -10,7 +10,7 @@ from pytensor.compile.builders import OpFromGraph
 from scipy.special import logsumexp
 
 from pymc_geode.geode import prior
-from pymc_geode.graphs import DrawnRV, add_dimension, register, set_default_transform
+from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_default_transform
 from pymc_geode.multiscale.pairs import starting_counts
 from pymc_geode.multiscale.tree import Tree
 

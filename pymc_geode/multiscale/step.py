@@ -10,9 +10,9 @@ from pytensor.graph.basic import Variable
 from scipy.special import expit, logit
 
 from pymc_geode import kernels
-from pymc_geode.geode.statistics import Statistics, starts
+from pymc_geode.density.statistics import Statistics, starts
 from pymc_geode.geode.step import intact_priors
-from pymc_geode.graphs import (
+from pymc_geode.modelling.graphs import (
     PointFunction,
     carried,
     constant_parameters,
@@ -20,11 +20,11 @@ from pymc_geode.graphs import (
     parameters,
     value_of,
 )
+from pymc_geode.modelling.steps import ChainBlock, Gibbs, assigned_by_pymc
 from pymc_geode.multiscale import prior
 from pymc_geode.multiscale.distribution import MultiscaleGeodeRV, pairs_for
 from pymc_geode.multiscale.pairs import Pairs
 from pymc_geode.multiscale.tree import Tree
-from pymc_geode.steps import ChainBlock, Gibbs, assigned_by_pymc
 
 PRIOR_TYPES = (
     prior.StickRV,

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_geode.geode.basis import Basis, cross_fit_table
-from pymc_geode.geode.routes import Route
-from pymc_geode.geode.statistics import ALL_ROWS, Projection, starts
-from pymc_geode.inputs import whole_number
+from pymc_geode.density.basis import Basis, cross_fit_table
+from pymc_geode.density.routes import Route
+from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.multiscale.bisection import bisect, neighbour_graph
 from pymc_geode.multiscale.growth import Grower, Splitter
 from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace
 from pymc_geode.runtime import parallel_map, progress_bars, require_memory
+from pymc_geode.tables.inputs import whole_number
 
 MAX_FRAME = 800
 MAX_LEAVES = 128  # Roughly: the smallest leaf is this fraction of the rows, or `min_leaf`.

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from pymc_geode.geode.statistics import project
-from pymc_geode.inputs import as_new_rows, whole_number
-from pymc_geode.labels import tail_probability
+from pymc_geode.density.statistics import project
 from pymc_geode.plots.canvas import literal, panels, require, scatter
+from pymc_geode.results.labels import tail_probability
+from pymc_geode.tables.inputs import as_new_rows, whole_number
 
 
 def plot_dimension(fit: Any, *, ci_prob: float | None = None, figure_kwargs: Any = None) -> Any:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from pymc_geode.inputs import as_new_rows
 from pymc_geode.plots.canvas import literal, panels, require
 from pymc_geode.plots.series import horizontal
+from pymc_geode.tables.inputs import as_new_rows
 
 SHOWN = 4
 WINDOW = 300  # Of a very wide row, only this many features around its gaps are legible.

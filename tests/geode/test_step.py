@@ -6,8 +6,8 @@ from reference import hide, low_rank, z_score
 from scipy import special
 
 import pymc_geode as pmg
-from pymc_geode.geode.statistics import project
-from pymc_geode.inputs import as_table
+from pymc_geode.density.statistics import project
+from pymc_geode.tables.inputs import as_table
 
 Y = low_rank(30, 12, [2, 0.5])
 BASIS = pmg.fit_basis(Y, 6)

@@ -11,7 +11,7 @@ from reference import centres, conditional, evaluate, gp_covariance, hide, kerne
 import pymc_geode as pmg
 from pymc_geode.gp.distribution import split
 from pymc_geode.gp.solver import Solver
-from pymc_geode.graphs import parameters
+from pymc_geode.modelling.graphs import parameters
 
 THETA = np.array([0.8, 1.5, 0.4, 0.7, 2.5, 0.3, 1.1, 4.0, 1.6, 0.6])
 

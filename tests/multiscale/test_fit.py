@@ -8,8 +8,8 @@ from scipy.special import ndtr
 from sklearn.datasets import load_digits
 
 import pymc_geode as pmg
-from pymc_geode.imputation import mixture_summary
 from pymc_geode.multiscale import bisection, pairs
+from pymc_geode.results.imputation import mixture_summary
 
 NOISE = np.random.default_rng(0).standard_normal((120, 6))
 AWKWARD = {

@@ -6,9 +6,9 @@ from reference import curve, evaluate, hide, normal_logpdf, subspace_covariance,
 from scipy.special import logsumexp
 
 import pymc_geode as pmg
-from pymc_geode.inputs import as_table
 from pymc_geode.multiscale.bands import band_edges
 from pymc_geode.multiscale.pairs import pairs_of
+from pymc_geode.tables.inputs import as_table
 
 Y, NEW = curve(90, 5, noise=0.4), curve(12, 5, seed=1, noise=0.4)
 TREE = pmg.fit_tree(Y, max_depth=2, prune=False)

@@ -14,10 +14,10 @@ import pymc as pm
 import xarray as xr
 from arviz_stats.base import array_stats
 
-from pymc_geode import storage
-from pymc_geode.inputs import Table, whole_number
-from pymc_geode.labels import labelled
+from pymc_geode.results.labels import labelled
 from pymc_geode.runtime import require_memory
+from pymc_geode.storage import file as storage
+from pymc_geode.tables.inputs import Table, whole_number
 
 MAX_RHAT = 1.05
 MIN_ESS = 100

@@ -11,7 +11,7 @@ import xarray as xr
 from reference import curve, hide
 
 import pymc_geode as pmg
-from pymc_geode import storage
+from pymc_geode.storage import file as storage
 
 FRAME = pd.DataFrame(
     hide(curve(60, 4), 0.05), columns=pd.Index(["a$b$", "<b>", "c/d", "é"], name="in/out")
@@ -22,7 +22,7 @@ FITS = {
     "multiscale": lambda: pmg.fit_multiscale(FRAME, **QUICK),
     "gp": lambda: pmg.fit_gp(pd.date_range("2020", periods=60), FRAME, period=7, **QUICK),
 }
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parents[1] / "saved"
 
 
 def answers(fit):

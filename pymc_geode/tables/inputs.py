@@ -12,7 +12,7 @@ import xarray as xr
 from scipy import sparse
 
 from pymc_geode import kernels
-from pymc_geode.blocks import Result, in_memory, long_axis, over_blocks
+from pymc_geode.tables.blocks import Result, in_memory, long_axis, over_blocks
 
 MAX_SIDE = 50_000_000
 COPY_BYTES = 2**26

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pymc_geode import kernels
-from pymc_geode.blocks import spans
-from pymc_geode.geode.eigen import leading_eigen
+from pymc_geode.density.eigen import leading_eigen
 from pymc_geode.runtime import parallel_map
+from pymc_geode.tables.blocks import spans
 
 SETTLED = 0.01  # Stop once a round moves the fills' squares by this share of the noise.
 

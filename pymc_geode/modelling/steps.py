@@ -11,7 +11,7 @@ from pymc.step_methods.compound import BlockedStep, Competence, CompoundStep, St
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
 from pytensor.graph.basic import Variable
 
-from pymc_geode.graphs import PointFunction, forget_model
+from pymc_geode.modelling.graphs import PointFunction, forget_model
 
 type Point = dict[str, np.ndarray]
 

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from pymc_geode import kernels
-from pymc_geode.blocks import Result, long_axis, over_blocks, spans
-from pymc_geode.inputs import Table
 from pymc_geode.runtime import require_memory
+from pymc_geode.tables.blocks import Result, long_axis, over_blocks, spans
+from pymc_geode.tables.inputs import Table
 
 # The share of a row's squared length that rounding can move in or out of its residual.
 ROUNDING = 1e-12

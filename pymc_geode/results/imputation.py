@@ -9,10 +9,10 @@ import xarray as xr
 from scipy import sparse
 from scipy.special import ndtr, ndtri
 
-from pymc_geode.blocks import in_memory, lazy_variable
-from pymc_geode.inputs import COPY_BYTES, Table
-from pymc_geode.labels import coordinates, labelled, summary_dataset
+from pymc_geode.results.labels import coordinates, labelled, summary_dataset
 from pymc_geode.runtime import require_memory
+from pymc_geode.tables.blocks import in_memory, lazy_variable
+from pymc_geode.tables.inputs import COPY_BYTES, Table
 
 
 def _quantile(weight: np.ndarray, mean: np.ndarray, sd: np.ndarray, level: float) -> np.ndarray:

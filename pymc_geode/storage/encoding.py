@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from pymc_geode.inputs import Table
+from pymc_geode.tables.inputs import Table
 
 # How single labels are written and read, most specific type first.
 SCALARS: dict[str, tuple[Any, Any, Any]] = {

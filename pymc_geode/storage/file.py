@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pymc_geode.blocks import SPAN_ENTRIES, long_axis, spans
-from pymc_geode.encoding import Decoder, Encoder
-from pymc_geode.inputs import Table
-from pymc_geode.labels import data_variable, labelled
+from pymc_geode.results.labels import data_variable, labelled
+from pymc_geode.storage.encoding import Decoder, Encoder
+from pymc_geode.tables.blocks import SPAN_ENTRIES, long_axis, spans
+from pymc_geode.tables.inputs import Table
 
 FORMAT = 1
 STATE = "fitted_state"

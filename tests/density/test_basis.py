@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from reference import low_rank
 
 import pymc_geode as pmg
-from pymc_geode.geode import routes
+from pymc_geode.density import routes
 
 
 def assert_matches_svd(Y, basis, d, tolerance=1e-7):

@@ -13,11 +13,11 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc.pytensorf import extract_obs_data
 from pymc.util import get_random_generator
 
-from pymc_geode.graphs import carried
-from pymc_geode.inputs import whole_number
-from pymc_geode.labels import data_variable, labelled
+from pymc_geode.modelling.graphs import carried
+from pymc_geode.modelling.steps import ChainBlock, Gibbs
+from pymc_geode.results.labels import data_variable, labelled
 from pymc_geode.runtime import n_threads, progress, progress_bars, require_memory, thread_pool
-from pymc_geode.steps import ChainBlock, Gibbs
+from pymc_geode.tables.inputs import whole_number
 
 CALL_NANOSECONDS = 1e8  # Kernels return this often, so that Ctrl-C and the bar are served.
 VERSION = version("pymc-geode")

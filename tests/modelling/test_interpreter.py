@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pymc_geode.interpreter import INTERPRETED
+from pymc_geode.modelling.interpreter import INTERPRETED
 
 
 @pytest.fixture(scope="module")

@@ -19,8 +19,8 @@ from pytensor.scalar import Cast
 from pytensor.tensor.random.utils import normalize_size_param
 from pytensor.tensor.variable import TensorConstant
 
-from pymc_geode.inputs import Table, as_table
-from pymc_geode.interpreter import INTERPRETED
+from pymc_geode.modelling.interpreter import INTERPRETED
+from pymc_geode.tables.inputs import Table, as_table
 
 
 class DrawnRV(SymbolicRandomVariable):

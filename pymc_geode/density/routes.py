@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pymc_geode.blocks import Result, long_axis, over_blocks
-from pymc_geode.geode.completion import Completion
-from pymc_geode.geode.eigen import Eigen, krylov_eigen, leading_eigen
-from pymc_geode.geode.statistics import ALL_ROWS, squared_lengths
-from pymc_geode.inputs import Table
+from pymc_geode.density.completion import Completion
+from pymc_geode.density.eigen import Eigen, krylov_eigen, leading_eigen
+from pymc_geode.density.statistics import ALL_ROWS, squared_lengths
 from pymc_geode.runtime import parallel_map
+from pymc_geode.tables.blocks import Result, long_axis, over_blocks
+from pymc_geode.tables.inputs import Table
 
 MAX_STORED_SIDE = 3000
 

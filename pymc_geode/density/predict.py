@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_geode import kernels
-from pymc_geode.geode.statistics import Projection, Statistics
+from pymc_geode.density.statistics import Projection, Statistics
 
 COPY_FLOPS = 50.0  # What moving a number through memory costs, roughly.
 MAX_SHARED_COLUMNS = 2000

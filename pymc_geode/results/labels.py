@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 from arviz_base import rcParams
 
-from pymc_geode.blocks import is_dask, lazy_variable
-from pymc_geode.inputs import Table
+from pymc_geode.tables.blocks import is_dask, lazy_variable
+from pymc_geode.tables.inputs import Table
 
 SUMMARIES = ("mean", "sd", "lower", "upper")
 

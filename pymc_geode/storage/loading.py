@@ -3,15 +3,15 @@
 from os import PathLike
 from typing import Any
 
-from pymc_geode import storage
-from pymc_geode.geode.basis import Basis
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.statistics import Projection
 from pymc_geode.geode.fit import GeodeFit
-from pymc_geode.geode.statistics import Projection
 from pymc_geode.gp.design import Axis, Design
 from pymc_geode.gp.fit import GPFit
 from pymc_geode.multiscale.fit import MultiscaleFit
 from pymc_geode.multiscale.nodes import Node, Subspace
 from pymc_geode.multiscale.tree import Tree
+from pymc_geode.storage import file as storage
 
 FITS = {fit.kind: fit for fit in (GeodeFit, MultiscaleFit, GPFit)}
 RECORDS = (Basis, Projection, Tree, Node, Subspace, Design, Axis)

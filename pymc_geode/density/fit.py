@@ -10,14 +10,14 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
-from pymc_geode.fit import Fit, evenly
-from pymc_geode.geode.basis import Basis
-from pymc_geode.geode.predict import Variances
-from pymc_geode.geode.statistics import Projection, project, ragged_positions
-from pymc_geode.imputation import Filler, mixture_summary
-from pymc_geode.inputs import Table, as_new_rows, whole_number
-from pymc_geode.labels import labelled, tail_probability
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.predict import Variances
+from pymc_geode.density.statistics import Projection, project, ragged_positions
+from pymc_geode.results.fit import Fit, evenly
+from pymc_geode.results.imputation import Filler, mixture_summary
+from pymc_geode.results.labels import labelled, tail_probability
 from pymc_geode.runtime import parallel_map, require_memory
+from pymc_geode.tables.inputs import Table, as_new_rows, whole_number
 
 COMPLETE_DRAWS = 400
 GAP_DRAWS = 24

@@ -10,10 +10,9 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from pymc_geode.blocks import long_axis
-from pymc_geode.geode.completion import Completion
-from pymc_geode.geode.routes import Route, route_for
-from pymc_geode.geode.statistics import (
+from pymc_geode.density.completion import Completion
+from pymc_geode.density.routes import Route, route_for
+from pymc_geode.density.statistics import (
     ALL_ROWS,
     Projection,
     Statistics,
@@ -22,8 +21,9 @@ from pymc_geode.geode.statistics import (
     in_row_order,
     project,
 )
-from pymc_geode.inputs import Table, as_table, label_codes, whole_number
 from pymc_geode.runtime import progress_bars, require_memory
+from pymc_geode.tables.blocks import long_axis
+from pymc_geode.tables.inputs import Table, as_table, label_codes, whole_number
 
 MAX_DIM = 2000
 MAX_AUTOMATIC_DIM = 1000

@@ -9,7 +9,8 @@ from distributed import Client, LocalCluster
 from reference import hide, low_rank
 
 import pymc_geode as pmg
-from pymc_geode import blocks, imputation
+from pymc_geode.results import imputation
+from pymc_geode.tables import blocks
 
 QUICK = {"draws": 30, "random_seed": 0}
 

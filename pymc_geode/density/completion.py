@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pymc_geode.blocks import Result, long_axis, over_blocks
-from pymc_geode.geode.fillers import FullCovariance, LowRank
-from pymc_geode.inputs import Table
+from pymc_geode.density.fillers import FullCovariance, LowRank
 from pymc_geode.runtime import serial_blas
+from pymc_geode.tables.blocks import Result, long_axis, over_blocks
+from pymc_geode.tables.inputs import Table
 
 MAX_RANK = 64
 MAX_FULL_WIDTH = 1000

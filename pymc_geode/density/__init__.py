@@ -1,0 +1,1 @@
+"""What both density models share: the basis, rows as it sees them, and predictions."""

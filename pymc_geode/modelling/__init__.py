@@ -1,0 +1,1 @@
+"""Working with PyMC: graphs, step methods and whole chains."""

@@ -1,0 +1,1 @@
+"""What fits return: summaries, checks and labelled results."""

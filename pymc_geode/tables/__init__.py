@@ -1,0 +1,1 @@
+"""Reading tables: checks, labels, and passes over blocks."""
