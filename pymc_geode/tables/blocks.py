@@ -1,8 +1,8 @@
-"""Passes over a table in blocks: the same code for NumPy, memory maps, Zarr and Dask."""
+"""Passes over a table in blocks: the same code for arrays in memory, stored or on Dask."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
@@ -11,9 +11,16 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from pymc_geode.runtime import n_threads, parallel_map, progress
+from pymc_geode.tables.stored import Stored
+
+if TYPE_CHECKING:
+    from dask.array import Array as DaskArray
 
 BLOCK_ENTRIES = 2**19  # What one thread converts and multiplies at a time.
 SPAN_ENTRIES = 2**22  # What one task reads from storage at a time.
+
+# A table's numbers. `np.asarray` of any part is a plain array, with NaN for gaps.
+type Values = np.ndarray | Stored | DaskArray
 
 # What a pass makes of a block: arrays to add up, and arrays to join end to end.
 type Result = tuple[Sequence[Any], Sequence[Any]]
@@ -21,7 +28,7 @@ type Result = tuple[Sequence[Any], Sequence[Any]]
 
 def is_dask(values: Any) -> bool:
     """Whether ``values`` is a Dask array."""
-    return type(values).__module__.startswith("dask")
+    return type(values).__module__.startswith("dask.array")
 
 
 def in_memory(values: Any) -> bool:

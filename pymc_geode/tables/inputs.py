@@ -1,10 +1,9 @@
 """The one place where users' tables are read and checked."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,38 +11,26 @@ import xarray as xr
 from scipy import sparse
 
 from pymc_geode import kernels
-from pymc_geode.tables.blocks import Result, in_memory, long_axis, over_blocks
+from pymc_geode.tables.alignment import Side, listed
+from pymc_geode.tables.blocks import Result, Values, in_memory, long_axis, over_blocks
+from pymc_geode.tables.forms import COPY_BYTES, Labelled, from_other_frames, read_array
+from pymc_geode.tables.stored import Stored
 
 MAX_SIDE = 50_000_000
-COPY_BYTES = 2**26
 MAX_MAGNITUDE = 1e120
 NUMERIC = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
 
 
-def listed(labels: Sequence[Any] | pd.Index) -> str:
-    """The first few labels, for a message."""
-    shown = ", ".join(repr(label) for label in pd.Index(labels[:5]).tolist())
-    return shown + (f" and {len(labels) - 5:,} more" if len(labels) > 5 else "")
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
+def whole_number(value: object, name: str, least: int = 1) -> int:
     """Check a count."""
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"{name} must be a whole number of at least {least}, got {value!r}.")
     return int(value)
 
 
-def label_codes(labels: Any, rows: pd.Index, name: str) -> np.ndarray:
+def label_codes(labels: object, rows: pd.Index, name: str) -> np.ndarray:
     """Codes 0, 1, ... for one label per row, in order of first appearance."""
-    if isinstance(labels, pd.Series) and rows.is_unique and set(labels.index) == set(rows):
-        labels = labels.reindex(rows)
-    values = np.asarray(labels)
-    if values.shape != (len(rows),):
-        raise ValueError(f"{name} needs one label per row ({len(rows)}), got shape {values.shape}.")
-    codes = pd.factorize(values)[0]
-    if (codes < 0).any():
-        raise ValueError(f"{name} has no label for row {listed(rows[codes < 0])}.")
-    return codes
+    return Side(len(rows), rows).codes(labels, name)
 
 
 @dataclass(frozen=True)
@@ -75,16 +62,28 @@ def _scan_block(axis: int, raw: np.ndarray, positions: range) -> Result:
 class Table:
     """Rows by columns of numbers with NaN for gaps, in memory or not, and the caller's labels."""
 
-    values: Any
+    values: Values
     rows: pd.Index
     columns: pd.Index
     dims: tuple[Hashable, Hashable]
     labelled: bool  # Whether the columns came with labels, and so can be matched by them.
+    indexed: bool = False  # The same, of the rows.
 
     @property
     def shape(self) -> tuple[int, int]:
         """Rows and columns."""
         return len(self.rows), len(self.columns)
+
+    @property
+    def row_side(self) -> Side:
+        """For lining up what is given per row."""
+        return Side(len(self.rows), self.rows if self.indexed else None, self.dims[0], "row")
+
+    @property
+    def column_side(self) -> Side:
+        """For lining up what is given per column."""
+        labels = self.columns if self.labelled else None
+        return Side(len(self.columns), labels, self.dims[1], "column")
 
     @cached_property
     def scan(self) -> Scan:
@@ -111,11 +110,20 @@ class Table:
     @property
     def is_small(self) -> bool:
         """Whether the values are in memory, and cheap to copy."""
-        return in_memory(self.values) and self.values.nbytes <= COPY_BYTES
+        values = self.values
+        return isinstance(values, np.ndarray) and in_memory(values) and values.nbytes <= COPY_BYTES
 
     def snapshot(self) -> "Table":
         """A copy that the caller's later changes cannot reach, or this table if it is large."""
-        return replace(self, values=np.array(self.values, order="C")) if self.is_small else self
+        values = self.values
+        if isinstance(values, Stored) and isinstance(values.source, sparse.sparray):
+            small = 16 * values.source.nnz <= COPY_BYTES
+            return (
+                replace(self, values=replace(values, source=values.source.copy()))
+                if small
+                else self
+            )
+        return replace(self, values=np.array(values, order="C")) if self.is_small else self
 
     def for_fitting(self, min_rows: int, min_columns: int) -> "Table":
         """Check that a model can be learned from this table, and copy it if it is small."""
@@ -134,26 +142,25 @@ class Table:
             )
         return table
 
+    def with_columns(self, side: Side, name: str, spare: bool = False) -> "Table":
+        """This table with its columns in another's order. ``spare`` allows further columns."""
+        order = side.order(self.column_side.labels, self.shape[1], name, spare)
+        if order is None:
+            return self
+        values = self.values
+        values = values.with_columns(order) if isinstance(values, Stored) else values[:, order]
+        return replace(self, values=values, columns=side.labels)
+
+    def with_rows(self, side: Side, name: str) -> "Table":
+        """This table with its rows in another's order."""
+        order = side.order(self.row_side.labels, self.shape[0], name)
+        return self if order is None else replace(self, values=self.values[order], rows=side.labels)
+
     def matched_to(self, training: "Table") -> "Table":
         """This table with its columns in the training table's order."""
-        if not (self.labelled and training.labelled) or self.columns.equals(training.columns):
-            if self.shape[1] != training.shape[1]:
-                raise ValueError(f"Expected {training.shape[1]} columns, got {self.shape[1]}.")
-            return self
-        missing = training.columns.difference(self.columns, sort=False)
-        unknown = self.columns.difference(training.columns, sort=False)
-        if len(missing) or len(unknown):
-            faults = {"missing": missing, "unknown": unknown}
-            named = "; ".join(f"{k}: {listed(v)}" for k, v in faults.items() if len(v))
-            raise ValueError(f"The columns differ from those fitted ({named}).")
-        for columns in (self.columns, training.columns):
-            if not columns.is_unique:
-                repeated = listed(columns[columns.duplicated()])
-                raise ValueError(f"Columns cannot be matched by label, as {repeated} repeats.")
-        order = self.columns.get_indexer(training.columns)
-        return replace(self, values=self.values[:, order], columns=training.columns)
+        return self.with_columns(training.column_side, "the new data")
 
-    def locate(self, axis: int, labels: Any) -> np.ndarray:
+    def locate(self, axis: int, labels: object) -> np.ndarray:
         """The positions of some row or column labels, given as for ``.loc``. None means all."""
         positions = np.arange(self.shape[axis])
         if labels is None:
@@ -177,52 +184,58 @@ def _frame_values(frame: pd.DataFrame) -> np.ndarray:
     return (frame.astype("Float64") if suspects else frame).to_numpy(dtype=float, na_value=np.nan)
 
 
-def _array_values(data: Any) -> Any:
-    if sparse.issparse(data):
-        raise TypeError("Sparse matrices are not supported: pass `data.toarray()`.")
-    if isinstance(data, np.ma.MaskedArray):
-        return np.ma.filled(data.astype(np.result_type(data.dtype, np.float32)), np.nan)
-    if isinstance(data, np.matrix) or not isinstance(getattr(data, "dtype", None), np.dtype):
-        return np.asarray(data)
-    return data
+def _read_frame(frame: pd.DataFrame, indexed: bool) -> Labelled:
+    labels, names = (frame.index if indexed else None, frame.columns), frame.axes
+    if len(frame.columns) and all(
+        isinstance(dtype, pd.SparseDtype) and dtype.fill_value == 0 for dtype in set(frame.dtypes)
+    ):
+        values = read_array(frame.sparse.to_coo(), "the data").values
+    else:
+        values = _frame_values(frame)
+    return Labelled(values, labels, tuple(index.name for index in names))
+
+
+def _read(data: object, name: str) -> Labelled:
+    data, unindexed = from_other_frames(data)
+    if isinstance(data, pd.DataFrame):
+        return _read_frame(data, not unindexed)
+    if isinstance(data, pd.Series):
+        labels = None if unindexed else data.index
+        return Labelled(_frame_values(data.to_frame())[:, 0], (labels,), (data.index.name,))
+    return read_array(data, name)
+
+
+def _stood_up(found: Labelled, data: object, vector: int) -> Labelled:
+    """One dimension as a table's only column, or its only row. A Series's name labels that."""
+    title = None if isinstance(data, xr.DataArray) else getattr(data, "name", None)
+    labels = found.labels[0], None if title in (None, "") else pd.Index([title])
+    names, step = (found.names[0], None), -1 if vector else 1
+    return Labelled(np.expand_dims(found.values, 1 - vector), labels[::step], names[::step])
 
 
 def as_table(
-    data: Any, dims: tuple[str, str] = ("row", "feature"), vector: int | None = None
+    data: object,
+    dims: tuple[str, str] = ("row", "feature"),
+    vector: int | None = None,
+    name: str = "the data",
 ) -> Table:
-    """Read an array, a DataFrame or a DataArray without copying it.
+    """Read any of the forms in ``forms.py`` without copying it.
 
     ``dims`` name the axes that the caller left unnamed. One-dimensional data is refused, unless
     ``vector`` says which axis it lies along.
     """
     if isinstance(data, Table):
         return data
-    if isinstance(data, pd.Series) and vector is not None:
-        data = data.to_frame().T if vector else data.to_frame()
-    if isinstance(data, xr.DataArray) and data.ndim == 1 and vector is not None:
-        data = data.expand_dims(dims[1 - vector], axis=1 - vector)
-    if hasattr(data, "columns") and not isinstance(data, pd.DataFrame | xr.DataArray):
-        data = pd.DataFrame({name: np.asarray(data[name]) for name in data.columns})
-
-    values: Any
-    labels: list[Any] = [None, None]
-    names: Sequence[Hashable] = dims
-    if isinstance(data, pd.DataFrame):
-        values, labels = _frame_values(data), [data.index, data.columns]
-        names = [dim if index.name is None else index.name for index, dim in zip(labels, dims)]
-    elif isinstance(data, xr.DataArray):
-        unread = data.chunks is None and "source" in data.encoding and data.nbytes > COPY_BYTES
-        values, names = data.variable if unread else data.data, data.dims
-        labels = [data.indexes.get(dim) for dim in data.dims]
-    else:
-        values = _array_values(data)
-        if values.ndim == 1 and vector is not None:
-            values = np.expand_dims(np.asarray(values), 1 - vector)
-
+    found = _read(data, name)
+    if found.values.ndim == 1 and vector is not None:
+        found = _stood_up(found, data, vector)
+    values, labels, names = found
     if values.ndim != 2:
         raise ValueError(
             f"Expected two dimensions ({dims[0]}s by {dims[1]}s), got shape {values.shape}."
         )
+    if np.isnan(values.shape).any():
+        raise ValueError("The Dask array's shape is unknown. Call compute_chunk_sizes() on it.")
     if min(values.shape) == 0:
         raise ValueError(f"The data is empty, with too few rows or columns: {values.shape}.")
     if max(values.shape) > MAX_SIDE:
@@ -233,15 +246,26 @@ def as_table(
     rows, columns = (pd.RangeIndex(n) if i is None else i for i, n in zip(labels, values.shape))
     if values.dtype.kind not in "biuf":
         values = _frame_values(pd.DataFrame(np.asarray(values), columns=columns))
-    named = dims if names[0] == names[1] else (names[0], names[1])
-    return Table(values, rows, columns, named, labels[1] is not None)
+    first, second = (dim if given is None else given for given, dim in zip(names, dims))
+    named = dims if first == second else (first, second)
+    return Table(values, rows, columns, named, labels[1] is not None, labels[0] is not None)
 
 
-def as_new_rows(data: Any, training: Table) -> tuple[Table, Table]:
+def oriented(data: object, rows: Hashable, columns: Hashable = None) -> object:
+    """A DataArray, turned if its dimensions' names say that its rows are the columns."""
+    flat = isinstance(data, xr.DataArray) and data.ndim == 2
+    return data.T if flat and (data.dims[0] == columns or data.dims[1] == rows) else data  # type: ignore[attr-defined]
+
+
+def per_row_table(data: object, rows: Side, name: str) -> Table:
+    """Regressors, covariates or inputs: one or more numbers for each of some rows, in their order."""
+    table = as_table(oriented(data, rows.dim), ("row", "column"), vector=0, name=name)
+    return table.with_rows(rows, name)
+
+
+def as_new_rows(data: object, training: Table) -> tuple[Table, Table]:
     """New rows as the caller gave them, and with columns in the training order."""
-    if isinstance(data, xr.DataArray) and data.ndim == 2 and data.dims[0] == training.dims[1]:
-        data = data.T
-    given = as_table(data, vector=1)
+    given = as_table(oriented(data, *training.dims), vector=1)
     matched = given.matched_to(training)
     if not given.labelled:
         given = replace(given, columns=training.columns, dims=(given.dims[0], training.dims[1]))
