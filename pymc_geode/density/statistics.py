@@ -35,7 +35,7 @@ def starts(sizes: Any) -> np.ndarray:
 
 
 class Statistics(NamedTuple):
-    """All that GEODE's likelihood needs of n rows, in the order of ``kernels/row.h``."""
+    """All that GEODE's likelihood needs of n rows, as ``kernels/row.h`` declares it."""
 
     entries: Any  # (n,) observed
     residual: Any  # (n,) squared distance from the subspace, with gaps at its mean
@@ -77,16 +77,11 @@ class Statistics(NamedTuple):
 
     def log_density(self, u: np.ndarray, sigma2: np.ndarray) -> np.ndarray:
         """(draws, n), for ``u`` of shape (draws, d) and ``sigma2`` of shape (draws,)."""
-        logp = np.empty((len(sigma2), len(self.entries)))
-        kernels.density.row_densities(*self, u, sigma2, logp)
-        return logp
+        return kernels.density.row_densities(self, u, sigma2)
 
     def moments(self, u: np.ndarray, sigma2: float) -> tuple[np.ndarray, ...]:
         """Log density, quadratic form, and the mean and variance / sigma2 of complete scores."""
-        shapes = [len(self.entries)] * 2 + [self.scores.shape] * 2
-        outputs = tuple(np.zeros(shape) for shape in shapes)
-        kernels.density.row_moments(*self, u, sigma2, *outputs)
-        return outputs
+        return kernels.density.row_moments(self, u, sigma2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,9 +144,7 @@ class Projection:
         start = starts(np.minimum(np.diff(self.gaps.indptr), d))
         require_memory(8 * start[-1] * d, "Integrating out the gaps", "Lower `max_dim`.")
         hidden = np.empty((start[-1], d))
-        kernels.density.hidden_factors(
-            self.gaps.indptr, self.gaps.indices, self.axes, start, hidden
-        )
+        kernels.density.hidden_factors(self.gaps, self.axes, start, hidden)
         scores = np.ascontiguousarray(self.scores)
         return Statistics(self.entries, self.residual, scores, start, hidden)
 

@@ -1,14 +1,15 @@
 """The ``Geode`` distribution."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
-from pytensor.gradient import DisconnectedType, disconnected_grad
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.tensor.variable import TensorVariable
 
 from pymc_geode import kernels
 from pymc_geode.density.basis import Basis
@@ -28,37 +29,31 @@ class RowLogp(kernels.KernelOp):
     """Each row's log density, from its Statistics, u and sigma2."""
 
     library, kernel = kernels.density, "row_moments"
-    shapes = ([(0, 0)], [(0, 0)], [(2, 0), (2, 1)], [(2, 0), (2, 1)])
 
-    def connection_pattern(self, node: Any) -> list[list[bool]]:
-        return [[i in (1, 2, 5, 6), False, False, False] for i in range(7)]
-
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
-        # The gradient of a marginal is the expected gradient of the complete row's density.
-        entries, _, scores, _, _, u, sigma2 = inputs
-        quadratic, mean, variance = map(disconnected_grad, outputs[1:])
-        weight = cotangents[0] * (entries > 0)
-        none = DisconnectedType()()
-        return [
-            none,
-            -0.5 * weight / sigma2,
-            weight[:, None] * ((1 - u) * mean - scores) / sigma2,
-            none,
-            none,
-            0.5 * (weight[:, None] * (1 / u - mean**2 / sigma2 - variance)).sum(axis=0),
-            0.5 * (weight * (quadratic / sigma2 - entries)).sum() / sigma2,
-        ]
+    def gradients(
+        self, inputs: SimpleNamespace, outputs: SimpleNamespace, cotangent: TensorVariable
+    ) -> dict[str, TensorVariable]:
+        """The gradient of a marginal is the expected gradient of the complete row's density."""
+        rows, u, sigma2, mean = inputs.rows, inputs.u, inputs.sigma2, outputs.mean
+        weight = cotangent * (rows.entries > 0)
+        by_u = 1 / u - mean**2 / sigma2 - outputs.variance
+        return {
+            "rows.residual": -0.5 * weight / sigma2,
+            "rows.scores": weight[:, None] * ((1 - u) * mean - rows.scores) / sigma2,
+            "u": 0.5 * (weight[:, None] * by_u).sum(axis=0),
+            "sigma2": 0.5 * (weight * (outputs.quadratic / sigma2 - rows.entries)).sum() / sigma2,
+        }
 
 
 class RowHashes(kernels.KernelOp):
     """The hashes by which training rows are known."""
 
-    library, kernel, shapes = kernels.density, "hash_rows", ([(0, 0)],)
+    library, kernel = kernels.density, "hash_rows"
 
 
 def row_logp(statistics: Statistics, alpha2: Any, sigma2: Any) -> Any:
     """(n,) log densities."""
-    return RowLogp()(*statistics, sigma2 / (sigma2 + alpha2), sigma2)[0]
+    return RowLogp().named(statistics, sigma2 / (sigma2 + alpha2), sigma2).logp
 
 
 def is_data(value: Any) -> bool:

@@ -1,7 +1,7 @@
 """``GeodeGibbs``: finds GEODE's conjugate structure in a model, and runs the kernel on it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -30,6 +30,24 @@ GAP_NANOSECONDS = 1.5e6
 MIN_SHARE = 0.15
 
 
+class GeodePrior(NamedTuple):
+    """The prior's settings, as ``kernels/geode.c`` declares them."""
+
+    noise_shape: float
+    noise_scale: float
+    tau_rate: float
+    log_dim_prior: np.ndarray
+
+
+class Pooled(NamedTuple):
+    """Sums over the rows that have no gaps."""
+
+    rows: float
+    entries: float
+    residual: float
+    squares: np.ndarray
+
+
 class GeodeBlock(ChainBlock):
     """One ``geode_prior``, with the rows of every ``Geode`` that uses it."""
 
@@ -39,7 +57,7 @@ class GeodeBlock(ChainBlock):
         variables = [unwrapped(variable) for variable in alpha2.owner.inputs]
         noise, dimension, shrinkage, depth = map(constant_parameters, variables)
         self.d = d = np.size(depth[1])
-        self.prior = np.hstack([*noise[:2], shrinkage[0], dimension[0]])
+        self.prior = GeodePrior(noise[0], noise[1], shrinkage[0], dimension[0])
         self.first = np.hstack(
             [
                 np.log(noise[2]),
@@ -69,21 +87,21 @@ class GeodeBlock(ChainBlock):
     def _pool(self, values: Sequence[np.ndarray]) -> None:
         """Complete rows collapse to a few sums. The others are visited in every sweep."""
         parts = self.fixed + [Statistics(*values[i : i + 5]) for i in range(0, len(values), 5)]
-        self.pooled, incomplete = np.zeros(3 + self.d), []
+        sums, squares, incomplete = np.zeros(3), np.zeros(self.d), []
         for part in parts:
             gappy = np.diff(part.start) > 0
             whole = (~gappy).astype(float)
-            self.pooled[:3] += whole.sum(), whole @ part.entries, whole @ part.residual
-            self.pooled[3:] += whole @ np.square(part.scores)
+            sums += whole.sum(), whole @ part.entries, whole @ part.residual
+            squares += whole @ np.square(part.scores)
             rows = np.flatnonzero(gappy & (part.entries > 0))
             incomplete.append(part if len(rows) == len(gappy) else part.take(rows))
+        self.pooled = Pooled._make([*map(np.asarray, sums), squares])
         self.incomplete = Statistics.join(
             [p for p in incomplete if len(p.entries)] or [Statistics.empty(self.d)]
         )
-        gaps = np.ones(1)
-        kernels.density.completion_cost(*self.incomplete, gaps)
-        self.share = float(np.clip(GAP_NANOSECONDS / gaps[0], MIN_SHARE, 1))
-        self.cost = 2000 + self.d * (200 + self.d) + self.share * gaps[0]
+        gaps = 1 + kernels.density.completion_cost(self.incomplete)
+        self.share = float(np.clip(GAP_NANOSECONDS / gaps, MIN_SHARE, 1))
+        self.cost = 2000 + self.d * (200 + self.d) + self.share * gaps
         self.reset(0)
 
     def reset(self, tune: int) -> None:
@@ -99,7 +117,7 @@ class GeodeBlock(ChainBlock):
         return state
 
     def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:
-        rows = self.pooled, *self.incomplete, self.share, self.fresh, self.completed
+        rows = self.pooled, self.incomplete, self.share, self.fresh, self.completed
         kernels.density.geode_sweeps(rng, self.prior, *rows, self.state, trace)
         self.fresh = 0
 

@@ -1,8 +1,9 @@
 """The C inner loops, by library. Each is compiled by PyTensor on first use."""
 
-from pymc_geode.kernels.bridge import KernelOp, Library
+from pymc_geode.kernels.bridge import library_of
+from pymc_geode.kernels.ops import KernelOp
 
-density = Library("tables.c", "rows.c", "geode.c", "multiscale.c")
-gp = Library("gp.c", "partition.c", "moves.c")
+density = library_of("tables.c", "rows.c", "geode.c", "multiscale.c")
+gp = library_of("gp.c", "partition.c", "moves.c")
 
 __all__ = ["KernelOp", "density", "gp"]

@@ -1,20 +1,22 @@
-"""The one bridge from C kernels to Python, PyTensor's C backend and Numba."""
+"""The bridge from C kernels to Python. ``ops.py`` carries it on to PyTensor's backends."""
 
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections import namedtuple
+from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pytensor
-import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Apply
 from pytensor.link.c.op import COp
 from pytensor.link.c.type import generic
-from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
+
+from pymc_geode.kernels.declarations import KINDS, Declaration, Parameter, read_declarations
 
 FOLDER = Path(__file__).parent
 NO_COMPILER = (
@@ -24,19 +26,13 @@ NO_COMPILER = (
     "  macOS:          xcode-select --install\n"
     "  Windows, conda: conda install -c conda-forge gxx"
 )
-# A C parameter's type: its letter in python.h, and how it is read from a slot.
-ARRAY = "({type}){{({item} *){slot}.at, {slot}.rows, {slot}.columns, {slot}.depth}}"
-PARAMETERS = {
-    "Random": ("g", "", "(Random){slot}.at"),
-    "double": ("f", "", "*(double *){slot}.at"),
-    "Index": ("i", "", "*(Index *){slot}.at"),
-    "Reals": ("f", "double", ARRAY),
-    "Ints": ("i", "Index", ARRAY),
-    "RealsOut": ("F", "double", ARRAY),
-    "IntsOut": ("I", "Index", ARRAY),
-}
 DTYPES = {"f": "float64", "i": "int64"}
 _compiling = threading.Lock()
+
+
+def dtype_of(slot: Parameter) -> str:
+    """Of an array or a number."""
+    return DTYPES[KINDS[slot.type].lower()]
 
 
 def _with_includes(name: str) -> list[str]:
@@ -47,10 +43,53 @@ def _with_includes(name: str) -> list[str]:
     return [*headers, pattern.sub("", text)]
 
 
+def _length(array: ArrayLike, axis: int) -> int:
+    """0 for an axis that is missing, which the kernel's own check then reports."""
+    shape = np.shape(array)
+    return shape[axis] if axis < len(shape) else 0
+
+
+def _python_function(kernel: Declaration, compiled: Callable[..., int]) -> Callable[..., Any]:
+    """A function with the kernel's parameter names, which reads records' fields by name.
+
+    It is written out as source, which makes a call cost well under a microsecond.
+    """
+    passed = kernel.passed
+    first = len(passed)
+    while first and kernel.can_allocate(passed[first - 1]):
+        first -= 1
+    optional = [slot for parameter in passed[first:] for slot in parameter.slots()]
+    n_given = len(kernel.slots) - len(optional)
+    given = ", ".join(slot.path for slot in kernel.slots[:n_given])
+    names = [parameter.name + "=None" * (i >= first) for i, parameter in enumerate(passed)]
+    lines = [f"def {kernel.name}({', '.join(names)}):"]
+    if optional:
+        lines += [f"    if {' and '.join(f'{p.name} is None' for p in passed[first:])}:"]
+        lines += [f"        _in, _out = ({given},), []"]
+        for slot in optional:
+            sizes = (
+                kernel.spell(f, "_length(_in[{slot}], {axis})", "_in[{slot}]")
+                for f in slot.shape or ()
+            )
+            shape = "".join(f"_max({size}, 0), " for size in sizes)
+            lines += [f"        _out.append(_zeros(({shape}), '{dtype_of(slot)}'))"]
+        lines += ["        _compiled(*_in, *_out)"]
+        lines += [f"        return {'_Outputs(*_out)' if len(optional) > 1 else '_out[0]'}"]
+    lines += [f"    return _compiled({', '.join(slot.path for slot in kernel.slots)})"]
+    outputs = namedtuple("outputs", [slot.name for slot in optional], rename=True)  # type: ignore[misc]
+    scope: dict[str, Any] = {"_compiled": compiled, "_Outputs": outputs, "_length": _length}
+    scope |= {"_zeros": np.zeros, "_max": max}
+    exec("\n".join(lines), scope)
+    return scope[kernel.name]
+
+
 class Library:
     """C files compiled together. Each ``KERNEL`` function in them is an attribute.
 
-    Calling one converts its inputs, checks its outputs and releases the GIL.
+    Calling one converts its inputs, checks every argument against the declaration, and releases
+    the GIL. A record is any object that has the record's fields as attributes. A call returns the
+    kernel's status. The outputs that end the parameter list may all be left out, if their shapes
+    follow from the inputs: they then start as zeros, and are returned, several as a named tuple.
     """
 
     def __init__(self, *files: str) -> None:
@@ -62,35 +101,20 @@ class Library:
         return list(dict.fromkeys(part for name in files for part in _with_includes(name)))
 
     @cached_property
-    def signatures(self) -> dict[str, list[str]]:
-        """Each kernel's parameter types."""
-        found = re.findall(r"^KERNEL (\w+)\(([^)]*)\)", "".join(self._sources), re.MULTILINE)
-        return {name: [part.split()[0] for part in listed.split(",")] for name, listed in found}
-
-    def kinds(self, kernel: str) -> str:
-        """A letter per parameter, as in ``python.h``."""
-        return "".join(PARAMETERS[kind][0] for kind in self.signatures[kernel])
+    def declarations(self) -> dict[str, Declaration]:
+        """By kernel."""
+        return read_declarations("\n".join(self._sources))
 
     @cached_property
     def code(self) -> list[str]:
         """The sources, then an entry point for each kernel."""
-        entries = []
-        for name, types in self.signatures.items():
-            arguments = ", ".join(
-                PARAMETERS[kind][2].format(type=kind, item=PARAMETERS[kind][1], slot=f"slots[{i}]")
-                for i, kind in enumerate(types)
-            )
-            entries.append(
-                f"static int {name}_run(const Slot *slots) {{ return {name}({arguments}); }}\n"
-                f'static Entry {name}_entry = {{{name}_run, "{self.kinds(name)}", '
-                f'{{"{name}", (PyCFunction)(void *)call_entry, METH_FASTCALL, NULL}}}};\n'
-            )
-        return [*self._sources, "".join(entries)]
+        return [*self._sources, "".join(kernel.entry() for kernel in self.declarations.values())]
 
     @cached_property
     def digest(self) -> str:
-        """Changes with the C, with this file, and with the NumPy whose generators are linked."""
-        text = "".join([*self.code, Path(__file__).read_text(encoding="utf-8"), np.__version__])
+        """Changes with the C, with the bridge, and with the NumPy whose generators are linked."""
+        bridge = [(FOLDER / name).read_text(encoding="utf-8") for name in ("bridge.py", "ops.py")]
+        text = "".join([*self.code, *bridge, np.__version__])
         return hashlib.sha256(text.encode()).hexdigest()[:15]
 
     @cached_property
@@ -102,22 +126,24 @@ class Library:
             mode = pytensor.compile.Mode(linker="c", optimizer=None)
             return pytensor.function([], _Exports(self.files)(), mode=mode)()
 
-    def __getattr__(self, name: str) -> Callable[..., int]:
-        if name.startswith("_") or name not in self.signatures:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_") or name not in self.declarations:
             raise AttributeError(name)
-        setattr(self, name, self.exports[name][0])
-        return self.exports[name][0]
+        function = _python_function(self.declarations[name], self.exports[name][0])
+        setattr(self, name, function)
+        return function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _library, (self.files,)
+        return library_of, self.files
 
 
 @cache
-def _library(files: tuple[str, ...]) -> Library:
+def library_of(*files: str) -> Library:
+    """The one library of some files."""
     return Library(*files)
 
 
-class _LibraryOp(COp):
+class LibraryOp(COp):
     """An Op whose C module holds a library."""
 
     library: Library
@@ -142,14 +168,14 @@ class _LibraryOp(COp):
         return (int(self.library.digest, 16),)
 
 
-class _Exports(_LibraryOp):
+class _Exports(LibraryOp):
     """Returns a library's kernels as Python callables, with their addresses."""
 
     __props__ = ("files",)
 
     def __init__(self, files: tuple[str, ...]) -> None:
         self.files = files
-        self.library = _library(files)
+        self.library = library_of(*files)
 
     def make_node(self) -> Apply:
         return Apply(self, [], [generic()])
@@ -159,85 +185,6 @@ class _Exports(_LibraryOp):
 
     def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
         [out] = outputs
-        done = " && ".join(f"export_entry({out}, &{k}_entry)" for k in self.library.signatures)
+        done = " && ".join(f"export_entry({out}, &{k}_entry)" for k in self.library.declarations)
+        done += f" && export_entry({out}, &refusal_entry)"
         return f"Py_XDECREF({out}); {out} = PyDict_New(); if (!({out} && {done})) {sub['fail']}"
-
-
-class KernelOp(_LibraryOp):
-    """A kernel as a node of a graph, native under the C and Numba backends.
-
-    The kernel takes its inputs, then its zeroed outputs. ``shapes`` gives each output's axes as
-    (input, axis) pairs.
-    """
-
-    __props__ = ()
-    kernel: ClassVar[str]
-    shapes: ClassVar[Sequence[Sequence[tuple[int, int]]]]
-
-    @property
-    def dtypes(self) -> list[str]:
-        """Of the inputs, then of the outputs."""
-        return [DTYPES[kind.lower()] for kind in self.library.kinds(self.kernel)]
-
-    def make_node(self, *values: Any) -> Apply:
-        inputs = [pt.as_tensor(value).astype(kind) for value, kind in zip(values, self.dtypes)]
-        outputs = [
-            pt.tensor(dtype=kind, shape=[inputs[i].type.shape[axis] for i, axis in shape])
-            for kind, shape in zip(self.dtypes[len(inputs) :], self.shapes, strict=True)
-        ]
-        return Apply(self, inputs, outputs)
-
-    def infer_shape(self, node: Apply, shapes: Any) -> list[tuple[Any, ...]]:
-        return [tuple(shapes[i][axis] for i, axis in shape) for shape in self.shapes]
-
-    def perform(self, node: Apply, inputs: Any, storage: Any) -> None:
-        for cell, shape, output in zip(storage, self.shapes, node.outputs):
-            cell[0] = np.zeros([inputs[i].shape[axis] for i, axis in shape], output.type.dtype)
-        getattr(self.library, self.kernel)(*inputs, *[cell[0] for cell in storage])
-
-    def c_code(self, node: Apply, name: str, inputs: Any, outputs: Any, sub: Any) -> str:
-        lines = []
-        for out, shape, variable in zip(outputs, self.shapes, node.outputs):
-            sizes = "".join(f"PyArray_DIM({inputs[i]}, {axis}), " for i, axis in shape)
-            lines.append(
-                f"{{ npy_intp sizes[] = {{{sizes}0}}; Py_XDECREF({out}); {out} = (PyArrayObject *)"
-                f"PyArray_ZEROS({len(shape)}, sizes, NPY_{variable.dtype.upper()}, 0); }}"
-                f"if (!{out}) {sub['fail']}"
-            )
-        values = ", ".join(f"(PyObject *){value}" for value in [*inputs, *outputs])
-        lines.append(
-            f"{{ PyObject *values[] = {{{values}}}; if (run_entry(&{self.kernel}_entry, values, "
-            f"{len(inputs) + len(outputs)}, 0) < 0) {sub['fail']} }}"
-        )
-        return "\n".join(lines)
-
-
-@register_funcify_and_cache_key(KernelOp)
-def _for_numba(op: KernelOp, node: Apply, **kwargs: Any) -> tuple[Callable[..., Any], str]:
-    """Call the compiled kernel by symbol name, which Numba can cache and nutpie can link."""
-    import llvmlite.binding
-    from numba import types
-
-    symbol = f"pymc_geode_{op.kernel}_{op.library.digest}"
-    llvmlite.binding.add_symbol(symbol, op.library.exports[op.kernel][1])
-    inputs = [f"x{i}" for i in range(len(node.inputs))]
-    arrays = [f"a{i}" for i in range(len(op.dtypes))]
-    lines = [f"{array} = np.ascontiguousarray({x})" for array, x in zip(arrays, inputs)]
-    for array, shape, output in zip(arrays[len(inputs) :], op.shapes, node.outputs):
-        sizes = "".join(f"x{i}.shape[{axis}], " for i, axis in shape)
-        lines.append(f"{array} = np.zeros(({sizes}), np.{output.dtype})")
-    lines.append(f"slots = np.ones(({len(arrays)}, 4), np.int64)")
-    for i, variable in enumerate([*node.inputs, *node.outputs]):
-        lines.append(f"slots[{i}, 0] = a{i}.ctypes.data")
-        lines += [f"slots[{i}, {k + 1}] = a{i}.shape[{k}]" for k in range(variable.ndim)]
-    lines += [
-        "status = kernel(slots.ctypes.data)",
-        # Numba frees an array after its last mention, so all are mentioned after the call.
-        f"if status < 0 <= slots.size + {' + '.join(f'{array}.size' for array in arrays)}:",
-        "    raise MemoryError",
-        f"return {', '.join(arrays[len(inputs) :])}",
-    ]
-    source = "\n    ".join([f"def {op.kernel}({', '.join(inputs)}):", *lines])
-    scope = {"np": np, "kernel": types.ExternalFunction(symbol, types.intc(types.uintp))}
-    exec(source, scope)
-    return numba_njit(scope[op.kernel]), hashlib.sha256((symbol + source).encode()).hexdigest()

@@ -1,15 +1,31 @@
 /* What every kernel shares: argument types, scratch memory, random numbers and LAPACK.
  *
- * A kernel is a function declared with KERNEL. The bridge reads its parameter list, so the
- * declaration is the only statement of its signature. It returns a status, negative when it
- * ran out of memory. Arrays are row-major; sizes past an array's last axis are 1. */
+ * A kernel is a function declared with KERNEL. Its parameter list is the only statement of its
+ * signature: the bridge reads it, and checks every call against it, under every backend.
+ *
+ *     RECORD {                           Python passes any object with these attributes.
+ *         Size n;                        A Size is not passed: it receives a length.
+ *         Reals(n) x, y;                 Arrays are row-major. RealsOut and IntsOut are written.
+ *         Ints(n) group BELOW(k);        Each entry lies in [0, k). WITHIN(a, b) is [a, b).
+ *         Ints(k + 1) start SPLITS(n);   Rises, or stays level, from 0 to n.
+ *     } Points;
+ *     KERNEL f(Points old, Points fresh SIZES(n = m), Index draws, RealsOut(draws, m) out)
+ *
+ * A size has one value throughout a call, unless SIZES renames it inside a record. It comes from
+ * the Index of that name, or else from the first axis declared as `n` or as `n + 1`, say. Other
+ * axes may be sums and products of sizes. Records nest. In C an array has `at`, `rows`, `columns`
+ * and `depth`: lengths past its last axis are 1, and `depth` spans all axes after the second.
+ *
+ * A kernel returns a status: zero or more, NO_MEMORY, or REFUSED by way of REQUIRE. */
 #include <math.h>
+#include <stdarg.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include "numpy/random/distributions.h"
 
-typedef int64_t Index;
+typedef int64_t Index, Size;
 typedef bitgen_t *Random;
 typedef struct {
     const double *at;
@@ -29,18 +45,47 @@ typedef struct {
 } IntsOut;
 
 #define KERNEL static int
+#define RECORD typedef struct
+#define Reals(...) Reals
+#define RealsOut(...) RealsOut
+#define Ints(...) Ints
+#define IntsOut(...) IntsOut
+#define BELOW(end)
+#define WITHIN(first, end)
+#define SPLITS(total)
+#define SIZES(...)
+
 #define INLINE static inline __attribute__((always_inline))
 #define FOR(i, n) for (Index i = 0; i < (n); i++)
 #define NO_MEMORY (-1)
+#define REFUSED (-2)
 #define LOG_2PI 1.8378770664093453
+
+/* Why this thread's last kernel refused its arguments. Python raises it as a ValueError. */
+static thread_local char refusal[400];
+
+__attribute__((cold, format(printf, 1, 2))) static int refuse(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    vsnprintf(refusal, sizeof refusal, format, values);
+    va_end(values);
+    return REFUSED;
+}
+
+/* Leave the kernel unless a condition holds, with a message as for printf. */
+#define REQUIRE(condition, ...)                                                                    \
+    do {                                                                                           \
+        if (!(condition)) return refuse(__VA_ARGS__);                                              \
+    } while (0)
 
 INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 INLINE Index larger(Index a, Index b) { return a > b ? a : b; }
 INLINE double square(double x) { return x * x; }
 
 /* Zeroed, 64-byte aligned buffers that are freed together when the Scratch leaves scope. */
+enum { MAX_BUFFERS = 96 };
 typedef struct {
-    void *blocks[32];
+    void *blocks[MAX_BUFFERS];
     int used, failed;
 } Scratch;
 
@@ -49,7 +94,7 @@ static void release(Scratch *scratch) {
 }
 
 static void *reserve(Scratch *scratch, size_t bytes) {
-    char *block = (char *)calloc(bytes + 64, 1);
+    char *block = scratch->used < MAX_BUFFERS ? (char *)calloc(bytes + 64, 1) : NULL;
     if (!block) {
         scratch->failed = 1;
         return NULL;

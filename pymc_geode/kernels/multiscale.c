@@ -3,10 +3,11 @@
 
 /* Each row's candidate nodes, as Python's Pairs holds them. A row's candidates end at the first
  * negative node. A pair is summarised by band, unless `exact` names its row in `detail`. */
-typedef struct {
-    Ints node, exact;
-    Reals entries, residual, offset, squares;
-    Rows detail;
+RECORD {
+    Ints(rows, C) node WITHIN(-1, T), exact WITHIN(-1, n);
+    Reals(rows, C) entries, residual, offset;
+    Reals(rows, C, most) squares;
+    Statistics detail;
 } Pairs;
 
 typedef struct {
@@ -147,19 +148,12 @@ static void reweigh(Random rng, Mixture *m, Ints node, const Index *listed, doub
  * prior: the sticks' two concentrations.
  * state: logit stop (T), logit right (T), log s (L), log sigma2 (T), logit u (B), bands used (T),
  * and the log likelihood. */
-KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals log_dim_prior,
-                         Reals prior, Ints node, Ints exact, Reals entries, Reals residual,
-                         Reals offset, Reals squares, Reals detail_count, Reals detail_residual,
-                         Reals detail_scores, Ints detail_start, Reals detail_hidden, Index thin,
-                         RealsOut state, RealsOut trace) {
-    Pairs pairs = {node,
-                   exact,
-                   entries,
-                   residual,
-                   offset,
-                   squares,
-                   {detail_count, detail_residual, detail_scores, detail_start, detail_hidden}};
-    Index T = tree.columns - 1, B = bands.columns, L = noise.columns - T, d = detail_scores.columns;
+KERNEL multiscale_sweeps(Random rng, Ints(3, T + 1) tree, Reals(3, B) bands, Reals(2, levels) noise,
+                         Reals(T, most + 1) log_dim_prior, Reals(2) prior, Pairs pairs, Index thin,
+                         RealsOut(3 * T + levels + B + 1) state,
+                         RealsOut(draws, 3 * T + levels + B + 1) trace) {
+    Ints node = pairs.node;
+    Index T = tree.columns - 1, B = bands.columns, L = noise.columns - T, d = pairs.detail.d;
     const double *a = noise.at, *centre = a + T + L;
     double *stop = state.at, *right = stop + T, *log_scale = right + T, *log_sigma2 = log_scale + L;
     double *logit_u = log_sigma2 + T, *used = logit_u + B, *log_likelihood = used + T;
@@ -175,7 +169,7 @@ KERNEL multiscale_sweeps(Random rng, Ints tree, Reals bands, Reals noise, Reals 
                  NEW(double, T),
                  NEW(double, d),
                  NEW(double, d),
-                 new_conditional(scratch, d, detail_count.rows > 0)};
+                 new_conditional(scratch, d, pairs.detail.n > 0)};
     double *log_u = NEW(double, B), *shape = NEW(double, B), *band_squares = NEW(double, B);
     double *odds = NEW(double, node.rows *node.columns), *reach = NEW(double, T),
            *by_scale = NEW(double, 2 * L);

@@ -1,10 +1,59 @@
 /* The only C that touches Python: it turns Python arguments into a kernel's parameters. */
 #include <numpy/arrayobject.h>
 
+enum { MAX_AXES = 5, MAX_SLOTS = 96 };
+/* One argument. Lengths past its last axis are 1. */
 typedef struct {
     void *at;
-    Index rows, columns, depth;
+    Index axes, shape[MAX_AXES];
 } Slot;
+
+INLINE Index depth_of(const Slot *slot) { return slot->shape[2] * slot->shape[3] * slot->shape[4]; }
+#define AS_ARRAY(Array, item)                                                                      \
+    INLINE Array as_##Array(const Slot *slot) {                                                    \
+        return (Array){(item *)slot->at, slot->shape[0], slot->shape[1], depth_of(slot)};          \
+    }
+AS_ARRAY(Reals, double)
+AS_ARRAY(RealsOut, double)
+AS_ARRAY(Ints, Index)
+AS_ARRAY(IntsOut, Index)
+INLINE double as_double(const Slot *slot) { return *(double *)slot->at; }
+INLINE Index as_Index(const Slot *slot) { return *(Index *)slot->at; }
+INLINE Random as_Random(const Slot *slot) { return (Random)slot->at; }
+
+/* The checks that declarations stand for. Each is true if it passes. */
+static int has_axes(const Slot *slot, const char *name, Index axes, const char *shape) {
+    if (slot->axes == axes) return 1;
+    if (!axes) return !refuse("`%s` must be a single number.", name);
+    return !refuse("`%s` has %d axes, but must have shape %s.", name, (int)slot->axes, shape);
+}
+
+static int has_length(const Slot *slot, const char *name, int axis, long long n, const char *shape) {
+    return slot->shape[axis] == n ||
+           !refuse("`%s` has length %lld on axis %d, but needs %lld: its shape must be %s.", name,
+                   (long long)slot->shape[axis], axis, n, shape);
+}
+
+static int not_empty(Index size, const char *name) {
+    return size >= 0 || !refuse("`%s` is too short.", name);
+}
+
+static int lies_within(const Slot *slot, const char *name, long long first, long long end) {
+    const Index *at = (const Index *)slot->at, n = slot->shape[0] * slot->shape[1] * depth_of(slot);
+    FOR(i, n)
+        if (at[i] < first || at[i] >= end)
+            return !refuse("`%s` holds %lld, but must lie between %lld and %lld.", name,
+                           (long long)at[i], first, end - 1);
+    return 1;
+}
+
+static int splits(const Slot *slot, const char *name, long long total) {
+    const Index *at = (const Index *)slot->at, n = slot->shape[0];
+    int rises = n > 0 && at[0] == 0 && at[n - 1] == total;
+    FOR(i, n - 1) rises &= at[i] <= at[i + 1];
+    return rises || !refuse("`%s` must rise from 0 to %lld.", name, total);
+}
+
 /* `kinds` has a letter per parameter: g for a generator, f and i for float64 and int64 inputs,
  * F and I for outputs. */
 typedef struct {
@@ -12,7 +61,6 @@ typedef struct {
     const char *kinds;
     PyMethodDef method;
 } Entry;
-enum { MAX_SLOTS = 32 };
 
 static int borrow(const char *module_name, const char *name, void *target) {
     PyObject *module = PyImport_ImportModule(module_name);
@@ -37,7 +85,7 @@ static PyObject *fill_slot(Slot *slot, char kind, PyObject *value) {
     if (kind == 'g') {
         PyObject *bits = PyObject_GetAttrString(value, "bit_generator");
         PyObject *capsule = bits ? PyObject_GetAttrString(bits, "capsule") : NULL;
-        if (capsule) slot->at = PyCapsule_GetPointer(capsule, "BitGenerator");
+        if (capsule) *slot = (Slot){PyCapsule_GetPointer(capsule, "BitGenerator")};
         Py_XDECREF(bits);
         return capsule;
     }
@@ -52,9 +100,8 @@ static PyObject *fill_slot(Slot *slot, char kind, PyObject *value) {
                             kind == 'F' ? "float64" : "int64");
     else if (!(array = (PyArrayObject *)PyArray_FROM_OTF(value, type, NPY_ARRAY_IN_ARRAY)))
         return NULL;
-    Index shape[3] = {1, 1, 1};
-    FOR(axis, PyArray_NDIM(array)) shape[smaller(axis, 2)] *= PyArray_DIM(array, axis);
-    *slot = (Slot){PyArray_DATA(array), shape[0], shape[1], shape[2]};
+    *slot = (Slot){PyArray_DATA(array), PyArray_NDIM(array), {1, 1, 1, 1, 1}};
+    FOR(axis, smaller(slot->axes, MAX_AXES)) slot->shape[axis] = PyArray_DIM(array, axis);
     return (PyObject *)array;
 }
 
@@ -75,7 +122,10 @@ static int run_entry(const Entry *entry, PyObject *const *values, Py_ssize_t cou
         PyThreadState *thread = unlock ? PyEval_SaveThread() : NULL;
         status = entry->run(slots);
         if (unlock) PyEval_RestoreThread(thread);
-        if (status < 0) PyErr_NoMemory();
+        if (status == REFUSED)
+            PyErr_SetString(PyExc_ValueError, refusal);
+        else if (status < 0)
+            PyErr_NoMemory();
     }
     while (filled--) Py_DECREF(held[filled]);
     return status;
@@ -85,6 +135,11 @@ static PyObject *call_entry(PyObject *self, PyObject *const *values, Py_ssize_t 
     int status = run_entry((const Entry *)PyLong_AsVoidPtr(self), values, count, 1);
     return status < 0 ? NULL : PyLong_FromLong(status);
 }
+
+/* Raises the last refusal again, for Numba, which calls a kernel without Python. */
+static int refusal_run(const Slot *slots) { return REFUSED; }
+static Entry refusal_entry = {
+    refusal_run, "", {"refusal", (PyCFunction)(void *)call_entry, METH_FASTCALL, NULL}};
 
 /* Add {name: (callable, address)} to a dict. */
 static int export_entry(PyObject *exports, Entry *entry) {

@@ -13,22 +13,35 @@ typedef struct {
     Index d, r;
 } Row;
 
-/* Many rows' statistics, as Python's Statistics holds them. */
-typedef struct {
-    Reals count, residual, scores;
-    Ints start;
-    Reals hidden;
-} Rows;
+/* All that the likelihood needs of n rows. Row i's L is hidden[start[i]:start[i + 1]]. */
+RECORD {
+    Size n, d, h;
+    Reals(n) entries, residual;
+    Reals(n, d) scores;
+    Ints(n + 1) start SPLITS(h);
+    Reals(h, d) hidden;
+} Statistics;
 
-INLINE Row row_at(const Rows *rows, Index i) {
-    Index d = rows->scores.columns, first = rows->start.at[i];
-    return (Row){rows->count.at[i],
+/* Where n rows have their g gaps among c columns: the pattern of a SciPy CSR matrix. */
+RECORD {
+    Ints(n + 1) indptr SPLITS(g);
+    Ints(g) indices BELOW(c);
+} Gaps;
+
+INLINE Row row_at(const Statistics *rows, Index i) {
+    Index d = rows->d, first = rows->start.at[i];
+    return (Row){rows->entries.at[i],
                  rows->residual.at[i],
                  rows->scores.at + i * d,
                  rows->hidden.at + first * d,
                  d,
                  rows->start.at[i + 1] - first};
 }
+
+/* Leave the kernel unless each row's L has at most d rows, which is all a Conditional holds. */
+#define REQUIRE_REDUCED(rows)                                                                      \
+    FOR(i_, (rows).n)                                                                              \
+    REQUIRE(row_at(&(rows), i_).r <= (rows).d, "A row has more hidden coordinates than axes.")
 
 typedef struct {
     double *factor;   /* (r, r): the Cholesky factor of M */

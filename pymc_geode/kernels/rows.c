@@ -1,8 +1,9 @@
 /* Densities and conditionals of many rows. See row.h for the notation. */
 #include "row.h"
 
-/* Each row's L. Row i's gaps are rows gap_column[gap_start[i]:gap_start[i + 1]] of `axes`. */
-KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, RealsOut hidden) {
+/* Each row's L. A gap's column is a row of `axes`. */
+KERNEL hidden_factors(Gaps gaps, Reals(c, d) axes, Ints(n + 1) start SPLITS(h),
+                      RealsOut(h, d) hidden) {
     int d = axes.columns, rank, info;
     Index batch = 256;
     double tolerance = 1e-15;
@@ -10,17 +11,18 @@ KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, R
     double *gram = NEW(double, d *d), *picked = NEW(double, batch *d), *work = NEW(double, 2 * d);
     int *pivot = NEW(int, d);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, gap_start.rows - 1) {
-        const Index *columns = gap_column.at + gap_start.at[i];
-        Index gaps = gap_start.at[i + 1] - gap_start.at[i];
+    FOR(i, gaps.indptr.rows - 1) {
+        const Index *columns = gaps.indices.at + gaps.indptr.at[i];
+        Index count = gaps.indptr.at[i + 1] - gaps.indptr.at[i];
+        REQUIRE(start.at[i + 1] - start.at[i] == smaller(count, d), "`start` does not fit `gaps`.");
         double *factor = hidden.at + start.at[i] * d;
-        if (gaps <= d) {
-            FOR(h, gaps) copy(factor + h * d, axes.at + columns[h] * d, d);
+        if (count <= d) {
+            FOR(h, count) copy(factor + h * d, axes.at + columns[h] * d, d);
             continue;
         }
         clear(gram, d * d);
-        for (Index first = 0; first < gaps; first += batch) {
-            Index n = smaller(batch, gaps - first);
+        for (Index first = 0; first < count; first += batch) {
+            Index n = smaller(batch, count - first);
             FOR(h, n) copy(picked + h * d, axes.at + columns[first + h] * d, d);
             add_column_products(gram, 1, picked, n, d);
         }
@@ -34,22 +36,21 @@ KERNEL hidden_factors(Ints gap_start, Ints gap_column, Reals axes, Ints start, R
 
 /* Each row's log density, and what its gradient needs: the quadratic form, and the mean and the
  * variance over sigma2 of the complete row's scores. */
-KERNEL row_moments(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
-                   double sigma2, RealsOut logp, RealsOut quadratic, RealsOut mean,
-                   RealsOut variance) {
-    Rows rows = {count, residual, scores, start, hidden};
-    Index d = scores.columns;
-    int valid = u.rows == d && sigma2 > 0;
+KERNEL row_moments(Statistics rows, Reals(d) u, double sigma2, RealsOut(n) logp,
+                   RealsOut(n) quadratic, RealsOut(n, d) mean, RealsOut(n, d) variance) {
+    REQUIRE_REDUCED(rows);
+    Index d = rows.d;
+    int valid = sigma2 > 0;
     FOR(j, u.rows) valid &= u.at[j] > 0 && u.at[j] <= 1;
     if (!valid) {
-        FOR(i, count.rows) logp.at[i] = -INFINITY;
+        FOR(i, rows.n) logp.at[i] = -INFINITY;
         return 0;
     }
     SCRATCH;
-    Conditional c = new_conditional(scratch, d, hidden.rows > 0);
+    Conditional c = new_conditional(scratch, d, rows.h > 0);
     if (scratch->failed) return NO_MEMORY;
     Normaliser z = normaliser(u.at, d, sigma2);
-    FOR(i, count.rows) {
+    FOR(i, rows.n) {
         Row row = row_at(&rows, i);
         condition(&c, &row, u.at);
         logp.at[i] = log_density(&c, &row, z);
@@ -62,20 +63,20 @@ KERNEL row_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
     return 0;
 }
 
-/* logp (draws, rows), for u (draws, d) and sigma2 (draws). */
-KERNEL row_densities(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
-                     Reals sigma2, RealsOut logp) {
-    Rows rows = {count, residual, scores, start, hidden};
-    Index d = scores.columns;
+/* Each row's log density under each draw. */
+KERNEL row_densities(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2,
+                     RealsOut(draws, n) logp) {
+    REQUIRE_REDUCED(rows);
+    Index d = rows.d;
     SCRATCH;
-    Conditional c = new_conditional(scratch, d, hidden.rows > 0);
+    Conditional c = new_conditional(scratch, d, rows.h > 0);
     if (scratch->failed) return NO_MEMORY;
     FOR(s, sigma2.rows) {
         Normaliser z = normaliser(u.at + s * d, d, sigma2.at[s]);
-        FOR(i, count.rows) {
+        FOR(i, rows.n) {
             Row row = row_at(&rows, i);
             condition(&c, &row, u.at + s * d);
-            logp.at[s * count.rows + i] = log_density(&c, &row, z);
+            logp.at[s * rows.n + i] = log_density(&c, &row, z);
         }
     }
     return 0;
@@ -100,23 +101,25 @@ static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma
 }
 
 /* The mean (less the subspace's) and variance of each gap, pooled over the draws. */
-KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals hidden, Reals u,
-                   Reals sigma2, Ints gap_start, Ints gap_column, Reals axes, RealsOut mean,
-                   RealsOut variance) {
-    Rows rows = {count, residual, scores, start, hidden};
-    Index d = scores.columns, draws = sigma2.rows, batch = 128;
+KERNEL gap_moments(Reals(n) entries, Reals(n) residual, Reals(n, d) scores,
+                   Ints(n + 1) start SPLITS(h), Reals(h, d) hidden, Reals(draws, d) u, Reals(draws) sigma2, Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c),
+                   Reals(c, d) axes, RealsOut(g) mean, RealsOut(g) variance) {
+    Statistics rows = {entries.rows, scores.columns, hidden.rows, entries, residual, scores, start, hidden};
+    Gaps gaps = {indptr, indices};
+    REQUIRE_REDUCED(rows);
+    Index d = rows.d, draws = sigma2.rows, batch = 128;
     double share = 1.0 / draws, noise = share * sum(sigma2.at, draws);
     SCRATCH;
     Conditional c = new_conditional(scratch, d, 1);
     double *latent = NEW(double, draws *d), *centre = NEW(double, d), *cov = NEW(double, d *d);
     double *picked = NEW(double, batch *d), *product = NEW(double, batch *d);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, count.rows) {
+    FOR(i, rows.n) {
         Row row = row_at(&rows, i);
         if (!row.r) continue;
-        if (row.r == gap_start.at[i + 1] - gap_start.at[i]) {
-            few_gap_moments(&c, &row, u, sigma2, mean.at + gap_start.at[i],
-                            variance.at + gap_start.at[i]);
+        if (row.r == gaps.indptr.at[i + 1] - gaps.indptr.at[i]) {
+            few_gap_moments(&c, &row, u, sigma2, mean.at + gaps.indptr.at[i],
+                            variance.at + gaps.indptr.at[i]);
             continue;
         }
         clear(cov, d * d), clear(centre, d);
@@ -135,9 +138,9 @@ KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
         FOR(s, draws) add_scaled(latent + s * d, -1, centre, d);
         add_column_products(cov, share, latent, draws, d);
         mirror(cov, d);
-        for (Index first = gap_start.at[i]; first < gap_start.at[i + 1]; first += batch) {
-            Index n = smaller(batch, gap_start.at[i + 1] - first);
-            FOR(h, n) copy(picked + h * d, axes.at + gap_column.at[first + h] * d, d);
+        for (Index first = gaps.indptr.at[i]; first < gaps.indptr.at[i + 1]; first += batch) {
+            Index n = smaller(batch, gaps.indptr.at[i + 1] - first);
+            FOR(h, n) copy(picked + h * d, axes.at + gaps.indices.at[first + h] * d, d);
             multiply(product, picked, cov, n, d, d);
             FOR(h, n) {
                 mean.at[first + h] = dot(picked + h * d, centre, d);
@@ -151,14 +154,17 @@ KERNEL gap_moments(Reals count, Reals residual, Reals scores, Ints start, Reals 
 /* Many rows under one draw can share `precision`, I - W K W' over all their gaps' columns, of which
  * each row's M is a block. `mean` comes in as L K b. `terms` (n, 2) gets log det M and the fall in
  * the quadratic form; `variance`, over sigma2, may be empty. Returns 1 if an M is singular. */
-KERNEL condition_on_blocks(Ints gap_start, Ints gap_column, Reals precision, RealsOut mean,
-                           RealsOut terms, RealsOut variance) {
+KERNEL condition_on_blocks(Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c), Reals(c, c) precision, RealsOut(g) mean, RealsOut(n, 2) terms,
+                           RealsOut(wanted) variance) {
+    Gaps gaps = {indptr, indices};
+    REQUIRE(!variance.rows || variance.rows == mean.rows, "`variance` needs one entry per gap.");
     SCRATCH;
     double *factor = NEW(double, precision.rows *precision.rows);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, terms.rows) {
-        Index first = gap_start.at[i], r = gap_start.at[i + 1] - first;
-        const Index *columns = gap_column.at + first;
+        Index first = gaps.indptr.at[i], r = gaps.indptr.at[i + 1] - first;
+        REQUIRE(r <= precision.rows, "A row has more gaps than there are columns.");
+        const Index *columns = gaps.indices.at + first;
         double *v = mean.at + first;
         FOR(h, r)
             FOR(k, h + 1)
@@ -175,22 +181,24 @@ KERNEL condition_on_blocks(Ints gap_start, Ints gap_column, Reals precision, Rea
 }
 
 /* One joint draw of each row's gaps, less the subspace's mean. */
-KERNEL draw_gaps(Random rng, Reals count, Reals residual, Reals scores, Ints start, Reals hidden,
-                 Reals u, double sigma2, Ints gap_start, Ints gap_column, Reals axes,
-                 RealsOut values) {
-    Rows rows = {count, residual, scores, start, hidden};
-    Index d = scores.columns;
+KERNEL draw_gaps(Random rng, Reals(n) entries, Reals(n) residual, Reals(n, d) scores,
+                   Ints(n + 1) start SPLITS(h), Reals(h, d) hidden, Reals(d) u, double sigma2, Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c),
+                 Reals(c, d) axes, RealsOut(g) values) {
+    Statistics rows = {entries.rows, scores.columns, hidden.rows, entries, residual, scores, start, hidden};
+    Gaps gaps = {indptr, indices};
+    REQUIRE_REDUCED(rows);
+    Index d = rows.d;
     SCRATCH;
     Conditional c = new_conditional(scratch, d, 1);
     double *latent = NEW(double, d), sigma = sqrt(sigma2);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, count.rows) {
+    FOR(i, rows.n) {
         Row row = row_at(&rows, i);
         condition(&c, &row, u.at);
         complete(&c, &row, rng, sigma2, latent);
         draw_latent(rng, latent, u.at, d, sigma2, latent);
-        for (Index g = gap_start.at[i]; g < gap_start.at[i + 1]; g++)
-            values.at[g] = dot(axes.at + gap_column.at[g] * d, latent, d) +
+        for (Index g = gaps.indptr.at[i]; g < gaps.indptr.at[i + 1]; g++)
+            values.at[g] = dot(axes.at + gaps.indices.at[g] * d, latent, d) +
                            sigma * random_standard_normal(rng);
     }
     return 0;

@@ -10,7 +10,7 @@ INLINE uint64_t cell_hash(double value, Index column) {
 }
 
 /* Add each row's hash to `hashes`. Hashes of blocks of columns add up to that of the row. */
-KERNEL hash_rows(Reals block, Index first_column, IntsOut hashes) {
+KERNEL hash_rows(Reals(n, p) block, Index first_column, IntsOut(n) hashes) {
     FOR(i, block.rows) {
         const double *row = block.at + i * block.columns;
         uint64_t total = 0;
@@ -20,8 +20,8 @@ KERNEL hash_rows(Reals block, Index first_column, IntsOut hashes) {
     return 0;
 }
 
-/* summary (4, columns): the count, sum, least and greatest of each column's observed entries. */
-KERNEL summarise_columns(Reals block, RealsOut summary) {
+/* The count, sum, least and greatest of each column's observed entries. */
+KERNEL summarise_columns(Reals(n, p) block, RealsOut(4, p) summary) {
     Index n = block.columns;
     double *count = summary.at, *total = count + n, *least = total + n, *greatest = least + n;
     FOR(j, n) count[j] = total[j] = 0, least[j] = INFINITY, greatest[j] = -INFINITY;
@@ -41,7 +41,7 @@ KERNEL summarise_columns(Reals block, RealsOut summary) {
 
 /* Regress each row's observed entries on `design` (columns, k) with a ridge `penalty` (k), and
  * write the fitted values into its gaps. `whole` (k, k) is design'design. */
-KERNEL fill_by_ridge(RealsOut block, Reals design, Reals whole, Reals penalty) {
+KERNEL fill_by_ridge(RealsOut(n, p) block, Reals(p, k) design, Reals(k, k) whole, Reals(k) penalty) {
     Index n = block.columns, k = design.columns;
     SCRATCH;
     double *system = NEW(double, k *k), *weights = NEW(double, k), *picked = NEW(double, n *k);
@@ -77,7 +77,7 @@ KERNEL fill_by_ridge(RealsOut block, Reals design, Reals whole, Reals penalty) {
 
 /* Write into each row's gaps their conditional mean under N(0, precision^-1), and add their
  * conditional covariance to `spread` (columns, columns). */
-KERNEL fill_by_precision(RealsOut block, Reals precision, RealsOut spread) {
+KERNEL fill_by_precision(RealsOut(n, p) block, Reals(p, p) precision, RealsOut(p, p) spread) {
     Index n = block.columns;
     SCRATCH;
     double *system = NEW(double, n *n), *mean = NEW(double, n);

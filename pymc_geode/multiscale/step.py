@@ -102,8 +102,9 @@ class MultiscaleBlock(ChainBlock):
         return state
 
     def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:
-        rows = *self.pairs[:6], *self.pairs.detail
-        kernels.density.multiscale_sweeps(rng, *self.structure, *rows, self.thin, self.state, trace)
+        kernels.density.multiscale_sweeps(
+            rng, *self.structure, self.pairs, self.thin, self.state, trace
+        )
 
     def draws(self, trace: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
         backwards: Any = expit, expit, np.exp, np.exp, expit, lambda used: used.astype(int)
