@@ -1,5 +1,6 @@
 """The ``Geode`` distribution."""
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,14 +16,16 @@ from pymc_geode import kernels
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.statistics import ROUNDING, Statistics
 from pymc_geode.modelling.graphs import (
-    DrawnRV,
-    carried,
-    carrying,
+    FittedRV,
+    constant_value,
     observation,
     observed_table,
     refuse_gaps,
+    uncopied,
+    with_length,
 )
-from pymc_geode.tables.inputs import Table, as_table
+from pymc_geode.modelling.observing import observed_through
+from pymc_geode.tables.inputs import as_new_rows
 
 
 class RowLogp(kernels.KernelOp):
@@ -78,10 +81,16 @@ def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
     return pt.matmul(rows[where], matrices)[folds, place] * (folds >= 0)[:, None]
 
 
+def as_rows(basis: Basis, value: TensorVariable) -> TensorVariable:
+    """A value as a matrix, checked each time that the graph runs."""
+    width = len(basis.mean)
+    return with_length(refuse_gaps(value), width, "Each row", "column").reshape((-1, width))
+
+
 def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> Statistics:
     """Statistics as a graph of the rows and their mean."""
     table = observed_table(value, vector=1)
-    rows = refuse_gaps(value).reshape((-1, len(basis.mean)))
+    rows = as_rows(basis, value)
     deviation = rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)
     folds = None
     if table is not None:
@@ -112,6 +121,8 @@ def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> Statistics:
 
 def check_columns(basis: Basis, value: Any) -> None:
     """Refuse a value with another number of columns than the basis."""
+    if not value.ndim:
+        raise ValueError(f"Expected rows of {len(basis.mean)} columns, got a single number.")
     if value.type.shape[-1] not in (None, len(basis.mean)):
         raise ValueError(f"Expected {len(basis.mean)} columns, got {value.type.shape[-1]}.")
 
@@ -120,7 +131,7 @@ def statistics_of(basis: Basis, value: Any, mean: Any) -> Statistics:
     """Arrays if the rows and their mean are constant, and otherwise a graph."""
     check_columns(basis, value)
     table = observed_table(value, vector=1)
-    if table is not None and carried(mean) is basis:
+    if table is not None and np.array_equal(constant_value(mean), basis.mean):
         return basis.statistics(table)
     return symbolic_statistics(basis, value, mean)
 
@@ -129,7 +140,7 @@ def as_observed(observed: Any, basis: Basis) -> Any:
     """``observed=`` for a density: matched to the basis's columns, checked, and never imputed."""
     if observed is None or isinstance(observed, Variable):
         return observed
-    table: Table = as_table(observed).matched_to(basis.table)
+    table = as_new_rows(observed, basis.table)[1]
     if table is not basis.table:
         table = table.snapshot()
         table.scan  # noqa: B018  (bad data is refused here, not when sampling starts)
@@ -141,7 +152,8 @@ def shaped_like(logp: Any, value: Any) -> Any:
     return logp if value.ndim == 2 else logp.reshape(value.shape[:-1], ndim=value.ndim - 1)
 
 
-class GeodeRV(DrawnRV):
+class GeodeRV(FittedRV):
+    source: Basis
     extended_signature = "[rng],[size],(p),(p,d),(d),()->[rng],(p)"
 
     @classmethod
@@ -152,6 +164,15 @@ class GeodeRV(DrawnRV):
         rng, latent = pt.random.normal(size=(*batch, axes.shape[1]), rng=rng, **options)
         rng, noise = pt.random.normal(size=(*batch, axes.shape[0]), rng=rng, **options)
         return rng, mean + pt.dot(latent * pt.sqrt(alpha2), axes.T) + pt.sqrt(sigma2) * noise
+
+    def logp(self, value: TensorVariable, *params: TensorVariable) -> TensorVariable:
+        """One log density per row."""
+        mean, _, alpha2, sigma2 = params
+        logp = row_logp(statistics_of(self.source, value, mean), alpha2, sigma2)
+        conditions = alpha2 >= 0, sigma2 > 0
+        return check_parameters(
+            shaped_like(logp, value), *conditions, msg="alpha2 >= 0, sigma2 > 0"
+        )
 
 
 class Geode(pm.Continuous):
@@ -179,7 +200,8 @@ class Geode(pm.Continuous):
     ) -> Any:
         _check_basis(basis)
         observed = as_observed(observed, basis)
-        return super().__new__(cls, name, basis, *args, observed=observed, **kwargs)
+        rv = super().__new__(cls, name, basis, *args, observed=observed, **kwargs)
+        return observed_through(rv, partial(as_observed, basis=basis))
 
     @classmethod
     def dist(cls, basis: Basis, alpha2: Any, sigma2: Any, mu: Any = None, **kwargs: Any) -> Any:
@@ -193,20 +215,17 @@ class Geode(pm.Continuous):
                 f"alpha2 needs one value per axis ({basis.max_dim}) and sigma2 must be a scalar, "
                 f"got shapes {alpha2.type.shape} and {sigma2.type.shape}."
             )
-        mean = carrying(basis.mean, basis) if mu is None else pt.zeros(len(basis.mean)) + mu
-        return super().dist([mean, carrying(basis.axes, basis), alpha2, sigma2], **kwargs)
+        alpha2, mean = with_length(alpha2, basis.max_dim, "alpha2", "axis"), uncopied(basis.mean)
+        if mu is not None:
+            mu, width = pt.as_tensor(mu), len(basis.mean)
+            if mu.type.shape[-1:] not in ((), (1,)):
+                mu = with_length(mu, width, "mu", "column")
+            mean = pt.zeros(width, "float64") + mu
+        return super().dist([basis, mean, uncopied(basis.axes), alpha2, sigma2], **kwargs)
 
     def support_point(rv: Any, size: Any, mean: Any, *params: Any) -> Any:
         """The mean."""
         return pt.full_like(rv, mean)
-
-    def logp(value: Any, mean: Any, axes: Any, alpha2: Any, sigma2: Any) -> Any:
-        """One log density per row."""
-        logp = row_logp(statistics_of(carried(axes), value, mean), alpha2, sigma2)
-        conditions = alpha2 >= 0, sigma2 > 0
-        return check_parameters(
-            shaped_like(logp, value), *conditions, msg="alpha2 >= 0, sigma2 > 0"
-        )
 
 
 def _check_basis(basis: Any) -> None:

@@ -13,7 +13,6 @@ from pymc_geode.geode import prior
 from pymc_geode.geode.distribution import GeodeRV, statistics_of
 from pymc_geode.modelling.graphs import (
     PointFunction,
-    carried,
     constant_parameters,
     dependents,
     has_default_transform,
@@ -75,8 +74,8 @@ class GeodeBlock(ChainBlock):
         self.fixed: list[Statistics] = []
         graphs: list[Any] = []
         for child in children:
-            mean, axes, *_ = parameters(child)
-            found = statistics_of(carried(axes), value_of(model, child), mean)
+            basis, mean = child.owner.op.source, parameters(child)[0]
+            found = statistics_of(basis, value_of(model, child), mean)
             if isinstance(found.scores, np.ndarray):
                 self.fixed.append(found)
             else:
@@ -161,9 +160,10 @@ class GeodeGibbs(Gibbs):
         By default, all that it can claim.
     model : Model, optional
     rng : int or Generator, optional
+    **options
+        Of ``pm.NUTS``, such as ``target_accept``, for the variables that go to it.
     """
 
-    name = "geode_gibbs"
     claims = PRIOR_TYPES
     default_tune_steps = 200
 

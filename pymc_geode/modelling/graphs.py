@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
+from weakref import finalize
 
 import numpy as np
 import pymc as pm
@@ -9,31 +10,39 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.distributions.transforms import _default_transform
+from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar import Cast
 from pytensor.tensor.random.utils import normalize_size_param
-from pytensor.tensor.variable import TensorConstant
+from pytensor.tensor.sharedvar import TensorSharedVariable
+from pytensor.tensor.variable import TensorConstant, TensorVariable
 
 from pymc_geode.modelling.interpreter import INTERPRETED
+from pymc_geode.results.labels import data_variable
+from pymc_geode.runtime import require_memory
 from pymc_geode.tables.inputs import Table, as_table
+
+# Tables by the id of their array, only so that a constant's table need not be scanned again.
+_scanned: dict[int, Table] = {}
 
 
 class DrawnRV(SymbolicRandomVariable):
     """A random variable defined by ``draw``, a graph from its generator and parameters."""
 
     @classmethod
-    def rv_op(cls, *params: Any, size: Any = None, rng: Any = None) -> Any:
+    def rv_op(cls, *params: Any, size: Any = None, rng: Any = None, **props: object) -> Any:
         """Build the variable."""
         rng, size = normalize_rng_param(rng), normalize_size_param(size)
         params = tuple(pt.as_tensor(param) for param in params)
         inner = [param.type() for param in params]
         batch = () if rv_size_is_none(size) else tuple(size)
-        op = cls(inputs=[rng, size, *inner], outputs=list(cls.draw(rng, batch, *inner)))
+        op = cls(inputs=[rng, size, *inner], outputs=list(cls.draw(rng, batch, *inner)), **props)
         return op(rng, size, *params)
 
     @classmethod
@@ -44,6 +53,45 @@ class DrawnRV(SymbolicRandomVariable):
     def __init_subclass__(cls) -> None:
         name = cls.__name__.removesuffix("RV")
         cls.name, cls._print_name = name.lower(), (name, f"\\operatorname{{{name}}}")
+
+
+class FittedRV(DrawnRV):
+    """A random variable whose density needs a fitted object, its ``source``, such as a basis.
+
+    The source is part of the Op's identity. It could not travel with a constant, as PyTensor
+    merges constants of equal value. ``dist`` passes it ahead of the parameters.
+    """
+
+    source: object
+
+    @classmethod
+    def rv_op(cls, *params: Any, size: Any = None, rng: Any = None, **props: object) -> Any:
+        """Build the variable from its source, then its parameters."""
+        return super().rv_op(*params[1:], size=size, rng=rng, source=params[0])
+
+    def __init__(self, *args: Any, source: object, **kwargs: Any) -> None:
+        self.source = source
+        super().__init__(*args, **kwargs)
+
+    def rebuild_rv(self, *params: Any, **kwargs: Any) -> Any:
+        """The same variable with other parameters or another size."""
+        return self.rv_op(self.source, *params, **kwargs)
+
+    def __eq__(self, other: Any) -> bool:
+        return super().__eq__(other) and self.source is other.source
+
+    __hash__ = DrawnRV.__hash__
+
+    def logp(self, value: TensorVariable, *params: TensorVariable) -> TensorVariable:
+        """The log density."""
+        raise NotImplementedError
+
+
+@_logprob.register(FittedRV)
+def _fitted_logp(op: FittedRV, values: Sequence[Any], *inputs: Any, **kwargs: Any) -> Any:
+    _, size, *params = inputs
+    logp = op.logp(values[0], *params)
+    return logp if rv_size_is_none(size) or logp.ndim >= size.type.shape[0] else pt.full(size, logp)
 
 
 def register(distribution: Any, name: str, *params: Any, **kwargs: Any) -> Any:
@@ -81,11 +129,19 @@ def kernel_factors(kernel: Any) -> list[Any]:
     return list(kernel._factor_list)
 
 
-def carrying(values: Any, payload: Any) -> TensorConstant:
-    """A constant that shares the memory of ``values``, and takes an object through PyMC."""
-    constant = TensorConstant(pt.TensorType(str(values.dtype), values.shape), values)
-    constant.tag.pymc_geode = payload
-    return constant
+def uncopied(values: np.ndarray) -> TensorConstant:
+    """A constant that shares the memory of ``values``."""
+    return TensorConstant(pt.TensorType(str(values.dtype), values.shape), values)
+
+
+def with_length(value: TensorVariable, n: int, name: str, per: str = "") -> TensorVariable:
+    """A tensor whose last axis has length n. If ``pm.set_data`` could change that, it is checked."""
+    message = f"{name} needs {n} values{per and ', one per '}{per}"
+    if not value.ndim or value.type.shape[-1] not in (n, None):
+        raise ValueError(f"{message}, got shape {value.type.shape}.")
+    if value.type.shape[-1] == n:
+        return value
+    return CheckAndRaise(ValueError, f"{message}.")(value, pt.eq(value.shape[-1], n))
 
 
 def unwrapped(variable: Variable) -> Variable:
@@ -98,31 +154,63 @@ def unwrapped(variable: Variable) -> Variable:
     return variable
 
 
-def carried(variable: Variable) -> Any:
-    """The object given to :func:`carrying`, or None."""
-    return getattr(unwrapped(variable).tag, "pymc_geode", None)
-
-
 def constant_value(variable: Variable) -> Any:
     """A variable's value if it is a constant, or None."""
     variable = unwrapped(variable)
     return variable.data if isinstance(variable, Constant) else None
 
 
-def observation(table: Table) -> TensorConstant:
+class _StoredVariable(TensorVariable):
+    """Gives PyMC its shape, and its values for ``observed_data``, without reading them."""
+
+    @property
+    def shape(self) -> TensorConstant:
+        return pt.constant(np.array(self.type.shape, np.int64))
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        return data_variable(self.owner.op.table)
+
+
+class ReadTable(Op):
+    """A table that stays in storage. Only a graph that needs its entries reads them."""
+
+    __props__ = ("table",)
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+
+    def __str__(self) -> str:
+        return f"ReadTable{self.table.shape}"
+
+    def make_node(self) -> Apply:
+        return Apply(self, [], [_StoredVariable(pt.TensorType("float64", self.table.shape), None)])
+
+    def perform(self, node: Apply, inputs: Sequence[Any], storage: Any) -> None:
+        n_bytes = 8.0 * self.table.shape[0] * self.table.shape[1]
+        require_memory(n_bytes, "Reading the stored table into this model", "Use fewer rows.")
+        storage[0][0] = np.array(self.table.values[:, :], dtype=float)
+
+
+def observation(table: Table) -> TensorVariable:
     """A table as ``observed=``: not copied, and with its gaps hidden from PyMC's imputation."""
     values = table.values
     if not (isinstance(values, np.ndarray) and values.dtype.isnative and values.flags.aligned):
-        values = np.broadcast_to(np.nan, table.shape)  # Stands for data that stays in storage.
-    return carrying(np.asarray(values), table)
+        return ReadTable(table)()
+    constant = uncopied(np.asarray(values).view())  # A view of its own, to die with the graph.
+    _scanned[id(constant.data)] = table
+    finalize(constant.data, _scanned.pop, id(constant.data))
+    return constant
 
 
 def observed_table(value: Variable, vector: int) -> Table | None:
-    """The table behind a value, if the value is a constant."""
-    data = constant_value(value)
+    """The table behind a value, if the value is constant."""
+    source = unwrapped(value)
+    if source.owner and isinstance(source.owner.op, ReadTable):
+        return source.owner.op.table
+    data = constant_value(source)
     if data is None or data.ndim > 2:
         return None
-    return carried(value) or as_table(data, vector=vector)
+    return _scanned.get(id(data)) or as_table(data, vector=vector)
 
 
 def refuse_gaps(value: Variable) -> Variable:
@@ -131,11 +219,13 @@ def refuse_gaps(value: Variable) -> Variable:
         "Gaps cannot come through pm.Data. Pass the array itself as `observed=`, or to pm.observe."
     )
     source = unwrapped(value)
-    if not isinstance(source, SharedVariable):
+    shared = [v for v in ancestors([value]) if isinstance(v, TensorSharedVariable)]
+    if not shared:
         return value
-    current = source.get_value(borrow=True)
-    if np.ma.is_masked(current) or np.isnan(current).any():
-        raise ValueError(message)
+    if isinstance(source, SharedVariable):
+        current = source.get_value(borrow=True)
+        if np.ma.is_masked(current) or np.isnan(current).any():
+            raise ValueError(message)
     return CheckAndRaise(ValueError, message)(value, ~pt.isnan(value).any())
 
 

@@ -13,9 +13,8 @@ from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constant
 from pymc.pytensorf import extract_obs_data
 from pymc.util import get_random_generator
 
-from pymc_geode.modelling.graphs import carried
 from pymc_geode.modelling.steps import ChainBlock, Gibbs
-from pymc_geode.results.labels import data_variable, labelled
+from pymc_geode.results.labels import labelled
 from pymc_geode.runtime import n_threads, progress, progress_bars, require_memory, thread_pool
 from pymc_geode.tables.inputs import whole_number
 
@@ -87,11 +86,7 @@ def _as_datatree(model: pm.Model, groups: dict[str, dict[str, Any]], **attrs: An
     coords |= dict(zip(("chain", "draw"), map(np.arange, attrs.pop("shape"))))
     groups["observed_data"], groups["constant_data"] = {}, find_constants(model)
     for rv in model.observed_RVs:
-        value = model.rvs_to_values[rv]
-        table = carried(value)
-        groups["observed_data"][rv.name] = (
-            data_variable(table) if table else extract_obs_data(value)
-        )
+        groups["observed_data"][rv.name] = extract_obs_data(model.rvs_to_values[rv])
     datasets = {}
     for group, arrays in groups.items():
         leading = [] if group.endswith("_data") else ["chain", "draw"]

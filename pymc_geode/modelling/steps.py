@@ -1,6 +1,7 @@
 """What our step methods share: a place in ``pm.sample``, and the fall-back from conjugacy."""
 
 import copy
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
@@ -14,6 +15,12 @@ from pytensor.graph.basic import Variable
 from pymc_geode.modelling.graphs import PointFunction, forget_model
 
 type Point = dict[str, np.ndarray]
+NUTS_OPTIONS = {
+    option
+    for step in pm.NUTS.__mro__
+    for option, parameter in inspect.signature(step.__init__).parameters.items()  # type: ignore[misc]
+    if parameter.default is not parameter.empty
+}
 
 
 class Block(ABC):
@@ -95,6 +102,8 @@ class Gibbs(BlockedStep):
     depends on them, go to NUTS or Metropolis instead.
     """
 
+    # pm.sample hands a step the options under its name, and files `target_accept` under this one.
+    name = "nuts"
     claims: ClassVar[tuple[type, ...]]
     stats_dtypes_shapes: ClassVar[dict[str, Any]] = {}
     _state_class = StepMethodState
@@ -123,14 +132,14 @@ class Gibbs(BlockedStep):
         rest = [value for value in values if value.name not in exact]
         steps = [step] if blocks else []
         if continuous := [value for value in rest if value.dtype.startswith("float")]:
-            steps.append(pm.NUTS(continuous, model=model, target_accept=0.9, **options))
+            steps.append(pm.NUTS(continuous, model=model, **{"target_accept": 0.9} | kwargs))
         for value in rest:
             if not value.dtype.startswith("float"):
                 steps.append(pm.Metropolis([value], model=model, **options))
         return CompoundStep(steps)
 
     def __init__(self, vars: Any = None, model: Any = None, rng: Any = None, **kwargs: Any) -> None:
-        if unknown := set(kwargs) - {"initial_point", "compile_kwargs", "blocked"}:
+        if unknown := set(kwargs) - NUTS_OPTIONS:
             raise TypeError(f"{type(self).__name__} takes no option {sorted(unknown)}.")
 
     def __reduce__(self) -> tuple[Any, ...]:

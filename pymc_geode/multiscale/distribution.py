@@ -1,5 +1,6 @@
 """The ``MultiscaleGeode`` distribution."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ from pymc.distributions.dist_math import check_parameters
 from pymc_geode.density.statistics import ROUNDING, Statistics, starts
 from pymc_geode.geode.distribution import (
     as_observed,
+    as_rows,
     check_columns,
     is_data,
     row_logp,
     shaped_like,
     training_source,
 )
-from pymc_geode.modelling.graphs import DrawnRV, carried, carrying, observed_table, refuse_gaps
+from pymc_geode.modelling.graphs import FittedRV, observed_table, uncopied, with_length
+from pymc_geode.modelling.observing import observed_through
 from pymc_geode.multiscale.pairs import Pairs, pairs_of, training_pairs
 from pymc_geode.multiscale.tree import Tree
 
@@ -37,7 +40,7 @@ def _padded_bands(tree: Tree) -> np.ndarray:
 def _symbolic_pairs(tree: Tree, value: Any) -> Pairs:
     """Every row at every node, as a graph. Training rows in pm.Data are looked up instead."""
     basis, (centres, rotations, band) = tree.basis, _stacked(tree)
-    rows = refuse_gaps(value).reshape((-1, len(basis.mean)))
+    rows = as_rows(basis, value)
     frame = (rows - basis.mean) @ basis.axes
     scores = frame @ rotations - np.einsum("ar,ra->a", centres[tree.band_node[band]], rotations)
     squares = pt.zeros((tree.n_bands + 1, rows.shape[0]))[band].inc(pt.square(scores).T)
@@ -95,7 +98,8 @@ def _pair_logp(tree: Tree, pairs: Pairs, alpha2: Any, sigma2: Any) -> Any:
     return logp
 
 
-class MultiscaleGeodeRV(DrawnRV):
+class MultiscaleGeodeRV(FittedRV):
+    source: Tree
     extended_signature = "[rng],[size],(p),(p,r),(t,r),(r,a),(a),(a),(t),(b),(t)->[rng],(p)"
 
     @classmethod
@@ -108,6 +112,21 @@ class MultiscaleGeodeRV(DrawnRV):
         latent *= pt.eq(node[..., None], axis_node) * pt.sqrt(alpha2)[axis_band]
         frame = centres[node] + pt.dot(latent, rotations.T)
         return rng, mean + pt.dot(frame, axes.T) + pt.sqrt(sigma2)[node][..., None] * noise
+
+    def logp(self, value: Any, *params: Any) -> Any:
+        """One log density per row."""
+        tree, (weights, alpha2, sigma2) = self.source, params[-3:]
+        pairs = pairs_for(tree, value)
+        logp = pt.log(weights)[pairs.node % tree.n_nodes] + _pair_logp(tree, pairs, alpha2, sigma2)
+        logp = pt.logsumexp(pt.where(pairs.node >= 0, logp, -np.inf), axis=1)
+        return check_parameters(
+            shaped_like(pt.where(pairs.entries[:, 0] > 0, logp, 0.0), value),
+            alpha2 >= 0,
+            sigma2 > 0,
+            weights >= 0,
+            pt.isclose(weights.sum(), 1),
+            msg="alpha2 >= 0, sigma2 > 0, and weights >= 0 that sum to 1",
+        )
 
 
 class MultiscaleGeode(pm.Continuous):
@@ -132,7 +151,8 @@ class MultiscaleGeode(pm.Continuous):
     def __new__(cls, name: str, tree: Tree, *args: Any, observed: Any = None, **kwargs: Any) -> Any:
         _check_tree(tree)
         observed = as_observed(observed, tree.basis)
-        return super().__new__(cls, name, tree, *args, observed=observed, **kwargs)
+        rv = super().__new__(cls, name, tree, *args, observed=observed, **kwargs)
+        return observed_through(rv, partial(as_observed, basis=tree.basis))
 
     @classmethod
     def dist(cls, tree: Tree, weights: Any, alpha2: Any, sigma2: Any, **kwargs: Any) -> Any:
@@ -144,30 +164,14 @@ class MultiscaleGeode(pm.Continuous):
             value = pt.as_tensor(value).astype(float)
             if value.type.shape not in ((), (n,), (None,)):
                 raise ValueError(f"{name} needs {n} values for this tree, got {value.type.shape}.")
-            params.append(value if value.ndim else pt.full(n, value))
+            params.append(with_length(value, n, name) if value.ndim else pt.full(n, value))
         centres, rotations, band = _stacked(tree)
-        frame = [carrying(tree.basis.mean, tree), tree.basis.axes, centres, rotations]
-        fixed = [carrying(part, None) for part in (*frame[1:], tree.band_node[band], band)]
-        return super().dist([frame[0], *fixed, *params], **kwargs)
+        fixed = tree.basis.mean, tree.basis.axes, centres, rotations, tree.band_node[band], band
+        return super().dist([tree, *map(uncopied, fixed), *params], **kwargs)
 
     def support_point(rv: Any, size: Any, mean: Any, *params: Any) -> Any:
         """The mean of the training rows."""
         return pt.full_like(rv, mean)
-
-    def logp(value: Any, mean: Any, *params: Any) -> Any:
-        """One log density per row."""
-        tree, (weights, alpha2, sigma2) = carried(mean), params[-3:]
-        pairs = pairs_for(tree, value)
-        logp = pt.log(weights)[pairs.node % tree.n_nodes] + _pair_logp(tree, pairs, alpha2, sigma2)
-        logp = pt.logsumexp(pt.where(pairs.node >= 0, logp, -np.inf), axis=1)
-        return check_parameters(
-            shaped_like(pt.where(pairs.entries[:, 0] > 0, logp, 0.0), value),
-            alpha2 >= 0,
-            sigma2 > 0,
-            weights >= 0,
-            pt.isclose(weights.sum(), 1),
-            msg="alpha2 >= 0, sigma2 > 0, and weights >= 0 that sum to 1",
-        )
 
 
 def _check_tree(tree: Any) -> None:

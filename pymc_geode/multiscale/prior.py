@@ -188,11 +188,9 @@ def multiscale_prior(
     alpha2 : tensor of shape (tree.n_bands,)
     sigma2 : tensor of shape (tree.n_nodes,)
     """
-    if (
-        not min(stop_concentration, branch_concentration, 1 if prior_rows is None else prior_rows)
-        > 0
-    ):
-        raise ValueError("The settings of multiscale_prior must be positive.")
+    settings = stop_concentration, branch_concentration, 1 if prior_rows is None else prior_rows
+    if not all(0 < setting < np.inf for setting in settings):
+        raise ValueError("The settings of multiscale_prior must be positive and finite.")
     sizes = {"node": tree.n_nodes, "scale": tree.scale[-1] + 1, "band": tree.n_bands}
     node, scale, band = (
         {"dims": add_dimension(name, np.arange(n)), "shape": int(n)} for name, n in sizes.items()

@@ -14,7 +14,6 @@ from pymc_geode.density.statistics import Statistics, starts
 from pymc_geode.geode.step import intact_priors
 from pymc_geode.modelling.graphs import (
     PointFunction,
-    carried,
     constant_parameters,
     dependents,
     parameters,
@@ -48,7 +47,7 @@ class MultiscaleBlock(ChainBlock):
     def __init__(
         self, model: pm.Model, variables: list[Variable], children: list[Variable]
     ) -> None:
-        self.tree: Tree = carried(parameters(children[0])[0])
+        self.tree: Tree = children[0].owner.op.source
         tree = self.tree
         stop, right, level, noise, u, used = map(constant_parameters, variables)
         relative, centres = prior.noise_centres(tree)
@@ -125,7 +124,6 @@ class MultiscaleGibbs(Gibbs):
     broken, are those of :class:`GeodeGibbs`.
     """
 
-    name = "multiscale_gibbs"
     claims = PRIOR_TYPES
     default_tune_steps = 300
 
@@ -139,7 +137,7 @@ class MultiscaleGibbs(Gibbs):
                 child in model.basic_RVs
                 and isinstance(child.owner.op, MultiscaleGeodeRV)
                 and parameters(child)[-3:] == [*output.owner.outputs, ours[3]]
-                and carried(parameters(child)[0]) is carried(parameters(children[0])[0])
+                and child.owner.op.source is children[0].owner.op.source
                 for child in children
             ):
                 blocks.append(MultiscaleBlock(model, ours, children))
