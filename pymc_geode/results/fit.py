@@ -16,7 +16,7 @@ from arviz_stats.base import array_stats
 
 from pymc_geode.results.labels import labelled
 from pymc_geode.runtime import require_memory
-from pymc_geode.storage import file as storage
+from pymc_geode.storage.labels import storable
 from pymc_geode.tables.inputs import Table, whole_number
 
 MAX_RHAT = 1.05
@@ -77,7 +77,7 @@ class Fit(ABC):
         model = pm.Model(model=None)
         for dim, index in zip(self.dims, (self.table.rows, self.table.columns)):
             # PyMC would hold a million numbered columns as a tuple, and cannot hold every label.
-            if storage.storable(index) and not index.equals(pd.RangeIndex(len(index))):
+            if storable(index) and not index.equals(pd.RangeIndex(len(index))):
                 model.add_coord(dim, index.to_numpy())
             else:
                 model.add_coord(dim, length=len(index))
@@ -219,5 +219,20 @@ class Fit(ABC):
         return self._with_draws(positions, posterior_predictive=group)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the whole fit, data included, to one netCDF file. A failure leaves any older file."""
-        storage.write(path, self.kind, self.idata, self.table, self._state())
+        """Write the whole fit, data included, to one netCDF file, for :func:`load`.
+
+        Parameters
+        ----------
+        path : str or Path
+            A failure, such as the ``OSError`` of a full disk, leaves any older file there whole.
+        """
+        from pymc_geode.storage.loading import save  # The layouts import every kind of fit.
+
+        save(self, path)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Pickles and copies leave out the model, and all else that is rebuilt on demand."""
+        cached = {
+            k for k in vars(self) if isinstance(getattr(type(self), k, None), cached_property)
+        }
+        return {name: value for name, value in vars(self).items() if name not in cached}

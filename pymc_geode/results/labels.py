@@ -1,6 +1,7 @@
 """The caller's labels on results, and what every result with an interval has in common."""
 
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from arviz_base import rcParams
 
 from pymc_geode.tables.blocks import is_dask, lazy_variable
 from pymc_geode.tables.inputs import Table
+from pymc_geode.tables.stored import Stored
 
 SUMMARIES = ("mean", "sd", "lower", "upper")
 
@@ -34,12 +36,16 @@ def coordinates(table: Table) -> dict[Hashable, pd.Index]:
     return dict(zip(table.dims, (table.rows, table.columns)))
 
 
+def _part(values: Stored, rows: slice, columns: slice) -> np.ndarray:
+    return values[rows, columns]
+
+
 def data_variable(table: Table) -> Any:
     """A table's values in a form that xarray neither copies nor reads."""
     values = table.values
     if isinstance(values, np.ndarray) or is_dask(values):
         return values
-    variable = lazy_variable(("row", "feature"), table.shape, lambda *at: np.asarray(values[at]))
+    variable = lazy_variable(("row", "feature"), table.shape, partial(_part, values))
     return xr.DataArray(variable)
 
 

@@ -1,116 +1,225 @@
 """The saved file: ArviZ's groups in netCDF, and one more group for the fitted state."""
 
 import json
-import os
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import h5netcdf
+import h5py
 import numpy as np
-import pandas as pd
 import xarray as xr
 
 from pymc_geode.results.labels import data_variable, labelled
+from pymc_geode.storage import format_1
+from pymc_geode.storage.disk import Draft, InFile, blocks, checksum, replacing
 from pymc_geode.storage.encoding import Decoder, Encoder
-from pymc_geode.tables.blocks import SPAN_ENTRIES, long_axis, spans
+from pymc_geode.storage.groups import read_group, verified, write_group
+from pymc_geode.storage.layout import Groups, Plain, check_shape
+from pymc_geode.tables.blocks import SPAN_ENTRIES, Values, long_axis
+from pymc_geode.tables.frames import LIBRARIES
 from pymc_geode.tables.inputs import Table
+from pymc_geode.tables.stored import Stored, compressed
 
-FORMAT = 1
+FORMAT = 2
 STATE = "fitted_state"
+OBSERVED = "observed_data"
 EAGER_BYTES = 2**28  # Larger training data stays in the file until it is needed.
 
 
-def storable(index: pd.Index) -> bool:
-    """Whether netCDF has a type for these labels. All labels are in the manifest too."""
-    numeric = isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufM"
-    return numeric or (index.inferred_type == "string" and not index.hasnans)
+class Contents(NamedTuple):
+    """All that a file holds, as plain data."""
+
+    version: int
+    kind: str
+    table: Table
+    dims: tuple[str, str]  # The table's dimensions in the groups.
+    state: Plain
+    groups: Groups
 
 
-def _portable(dataset: xr.Dataset) -> xr.Dataset:
-    awkward = [name for name, index in dataset.indexes.items() if not storable(index)]
-    dataset = dataset.drop_vars(awkward).drop_encoding()
-    texts = {name: index for name, index in dataset.indexes.items() if index.dtype.kind == "O"}
-    return dataset.assign_coords({name: np.array(index, object) for name, index in texts.items()})
+def _write_values(
+    group: h5netcdf.Group, name: str, dims: tuple[str, str], values: Values, draft: Draft
+) -> Plain:
+    """Block by block, since the data may be larger than memory. Sparse data stays sparse."""
+    if isinstance(values, Stored) and (matrix := values.matrix()) is not None:
+        return {"sparse": matrix}
+    for dim, size in zip(dims, values.shape):
+        if dim not in group.dimensions:
+            group.dimensions[dim] = size
+    length, dtype = max(values.shape), np.result_type(values.dtype, np.float32)
+    dtype = dtype if dtype.itemsize <= 8 else np.dtype(float)
+    n_blocks = -(-length * min(values.shape) // SPAN_ENTRIES)
+    step, found = -(-length // n_blocks), 0
+    chunks = (values.shape[0], step) if long_axis(values) and n_blocks > 1 else None
+    variable = group.create_variable(name, dims, dtype, chunks=chunks)
+    for at in blocks(values.shape, step):
+        variable[at] = block = np.asarray(values[at], dtype)
+        found = checksum(block, found)
+        draft.check()
+    return {"variable": variable.name, "step": step, "checksum": found}
 
 
-def _write_data(path: Path, dims: tuple[Any, ...], table: Table) -> None:
-    """Block by block, since the data may be larger than memory."""
-    axis = long_axis(table.values)
-    dtype = np.result_type(table.values.dtype, np.float32)
-    with h5netcdf.File(path, "a") as file:
-        group = file["observed_data"]
-        for dim, size in zip(dims, table.shape):
-            if dim not in group.dimensions:
-                group.dimensions[dim] = size
-        variable = group.create_variable("y", dims, dtype)
-        for span in spans(table.shape[axis], 2 * SPAN_ENTRIES // table.shape[1 - axis] + 1):
-            at = (slice(None), span) if axis else span
-            variable[at] = np.asarray(table.values[at], dtype)
+def _read_values(file: h5py.File, path: Path, plain: Plain, shape: tuple[int, int]) -> Values:
+    if "sparse" in plain:
+        check_shape(plain["sparse"].shape, shape, {}, "The table")
+        return compressed(plain["sparse"])
+    name = plain["variable"]
+    check_shape(file[name].shape, shape, {}, name)
+    if file[name].nbytes > EAGER_BYTES:
+        return Stored(InFile(path, name, shape, plain["step"], plain["checksum"]).opened())
+    values, found = file[name][()], 0
+    for at in blocks(shape, plain["step"]):
+        found = checksum(values[at], found)
+    if found != plain["checksum"]:
+        raise ValueError(f"{name} fails its checksum.")
+    return values
 
 
-def write(path: Any, kind: str, idata: xr.DataTree, table: Table, state: Any) -> None:
-    """Write beside the target, and move the file into place once it is whole."""
+def _table_labels(table: Table) -> dict[str, Plain]:
+    types = None
+    if table.dtypes is not None:
+        # Unordered categories compare equal whatever their order, so each is kept apart.
+        keys = [i if i in table.categories else (dtype,) for i, dtype in enumerate(table.dtypes)]
+        seen: dict[object, int] = {}
+        codes = np.array([seen.setdefault(key, len(seen)) for key in keys], np.int32)
+        types = {
+            "codes": codes,
+            "types": list(table.dtypes[np.unique(codes, return_index=True)[1]]),
+        }
+    return {
+        "rows": table.rows,
+        "columns": table.columns,
+        "dims": table.dims,
+        "rows_labelled": table.indexed,
+        "columns_labelled": table.labelled,
+        "column_types": types,
+        "library": table.library,
+    }
+
+
+def _read_table(file: h5py.File, path: Path, plain: Plain) -> Table:
+    rows, columns, types = plain["rows"], plain["columns"], plain["column_types"]
+    return Table(
+        values=_read_values(file, path, plain["values"], (len(rows), len(columns))),
+        rows=rows,
+        columns=columns,
+        dims=plain["dims"],
+        labelled=plain["columns_labelled"],
+        indexed=plain["rows_labelled"],
+        dtypes=types and np.fromiter(types["types"], object)[types["codes"]],
+        library=LIBRARIES[LIBRARIES.index(plain["library"])],
+    )
+
+
+def _write_array(group: h5netcdf.Group, name: str, values: np.ndarray) -> None:
+    if len(values):  # netCDF takes a length of zero to mean unlimited.
+        group.dimensions[f"{name}.item"] = len(values)
+        group.create_variable(name, (f"{name}.item",), data=values)
+
+
+def _write(file: h5netcdf.File, draft: Draft, contents: Contents) -> None:
+    table, dims, encoder = contents.table, contents.dims, Encoder(contents.table)
+    labels, groups = dict(zip(dims, (table.rows, table.columns))), dict(contents.groups)
+    groups[OBSERVED] = _with_data(groups.get(OBSERVED, xr.Dataset()), table, dims).drop_vars("y")
+    described = [[name, write_group(file, name, group, labels)] for name, group in groups.items()]
+    manifest: Plain = {
+        "kind": contents.kind,
+        "dims": dims,
+        "groups": encoder.encode(described, "groups"),
+        "state": encoder.encode(contents.state, "state"),
+        "tables": [],
+    }
+    state = file.create_group(STATE)
+    for i, each in enumerate(encoder.tables):
+        place = (
+            (state, f"table_{i}", (f"table_{i}.row", f"table_{i}.column"))
+            if i
+            else (file[OBSERVED], "y", dims)
+        )
+        plain = _table_labels(each) | {"values": _write_values(*place, each.values, draft)}
+        manifest["tables"].append(encoder.encode(plain, "tables"))
+    manifest["arrays"] = {}
+    for name, values in encoder.arrays.items():
+        _write_array(state, name, values)
+        manifest["arrays"][name] = [len(values), checksum(values)]
+        draft.check()
+    text = np.frombuffer(json.dumps(manifest).encode(), np.uint8)
+    _write_array(state, "manifest", text)
+    file.attrs.update(
+        pymc_geode_format=FORMAT, pymc_geode_kind=contents.kind, pymc_geode_checksum=checksum(text)
+    )
+
+
+def write(path: str | PathLike[str], contents: Contents) -> None:
+    """Write a whole file, or raise and leave any older one as it was."""
     target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {target}: its folder does not exist.")
-    encoder = Encoder()
-    labels = [table.rows, table.columns, table.dims, table.labelled]
-    manifest = {"labels": encoder.encode(labels, "labels"), "state": encoder.encode(state, "state")}
-    variables: dict[str, Any] = {k: (f"{k}.item", v) for k, v in encoder.arrays.items()}
-    variables["manifest"] = ((), json.dumps(manifest))
-    groups = {name: _portable(node.to_dataset()) for name, node in idata.children.items()}
-    dims = groups["observed_data"]["y"].dims
-    groups["observed_data"] = groups["observed_data"].drop_vars("y")
-    groups[STATE] = xr.Dataset(variables)
-    groups["/"] = xr.Dataset(attrs={"pymc_geode_format": FORMAT, "pymc_geode_kind": kind})
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        draft = Path(folder) / "fit.nc"
-        xr.DataTree.from_dict(groups).to_netcdf(draft, engine="h5netcdf")
-        _write_data(draft, dims, table)
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+    with replacing(target) as draft, h5netcdf.File(draft, "w") as file:
+        _write(file, draft, contents)
 
 
-def read(path: Any, records: Iterable[type]) -> tuple[str, xr.DataTree, Any]:
-    """The kind of fit, its draws and its state, built from no classes but ``records``."""
-    path = Path(path).expanduser()
+def _read(file: h5py.File, path: Path) -> Contents:
+    name = f"{STATE}/manifest"
+    text = verified(file, name, file[name].shape, file.attrs["pymc_geode_checksum"])
+    manifest = json.loads(text.tobytes())
+    arrays = {
+        name: verified(file, f"{STATE}/{name}", [length], expected) if length else np.empty(0, int)
+        for name, (length, expected) in manifest["arrays"].items()
+    }
+    decoder = Decoder(arrays)
+    decoder.tables = [
+        _read_table(file, path, plain) for plain in decoder.decode(manifest["tables"])
+    ]
+    table, dims = decoder.tables[0], tuple(manifest["dims"])
+    labels = dict(zip(dims, (table.rows, table.columns)))
+    groups = {
+        k: read_group(file, k, plain, labels) for k, plain in decoder.decode(manifest["groups"])
+    }
+    state = decoder.decode(manifest["state"])
+    return Contents(FORMAT, manifest["kind"], table, dims, state, groups)
+
+
+def _with_data(observed: xr.Dataset, table: Table, dims: tuple[str, str]) -> xr.Dataset:
+    """The group of observations, with the table as its variable ``y``."""
+    data = xr.DataArray(data_variable(table))
+    data = labelled(
+        data.rename(dict(zip(data.dims, dims))), dict(zip(dims, (table.rows, table.columns)))
+    )
+    others = observed.drop_vars("y", errors="ignore").drop_dims(dims, errors="ignore")
+    return others.assign(y=data)
+
+
+@contextmanager
+def reporting_damage(path: Path) -> Iterator[None]:
+    """Turn whatever a damaged file makes go wrong into one plain error."""
+    try:
+        yield
+    except PermissionError:
+        raise
+    except (AttributeError, LookupError, OSError, RuntimeError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is truncated, damaged or not a saved fit: {error}") from error
+
+
+def read(path: Path) -> Contents:
+    """The contents of a file of any format up to ours, their checksums verified."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no file at {path}.")
-    try:
-        tree = xr.open_datatree(path, engine="h5netcdf", cache=False, decode_timedelta=False)
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{path} is truncated, damaged or not a saved fit: {error}") from error
-    with tree:
-        found = tree.attrs.get("pymc_geode_format")
-        if found is None:
-            raise ValueError(f"{path} is netCDF, but not a fit saved by pymc-geode.")
-        if found != FORMAT:
-            raise ValueError(
-                f"{path} has format version {found}, newer than the {FORMAT} that this release "
-                "reads. Upgrade pymc-geode."
-            )
-        try:
-            return tree.attrs["pymc_geode_kind"], *_contents(tree, records)
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(f"{path} is damaged: {error!r}") from error
-
-
-def _contents(tree: xr.DataTree, records: Iterable[type]) -> tuple[xr.DataTree, Any]:
-    groups = {name: node.to_dataset() for name, node in tree.children.items()}
-    stored, data = groups.pop(STATE), groups["observed_data"]["y"].variable
-    manifest = json.loads(stored["manifest"].item())
-    arrays = {str(name): variable.values for name, variable in stored.variables.items()}
-    decoder = Decoder(arrays, {record.__name__: record for record in records})
-    values = data.values if data.nbytes <= EAGER_BYTES else data
-    table = decoder.table = Table(values, *decoder.decode(manifest["labels"]))
-    observed = xr.DataArray(data_variable(table))
-    groups["observed_data"] = groups["observed_data"].drop_vars("y")
-    groups = {name: group.load() for name, group in groups.items()}
-    groups["observed_data"]["y"] = observed.rename(dict(zip(observed.dims, data.dims))).variable
-    labels = dict(zip(data.dims, (table.rows, table.columns)))
-    for name, group in groups.items():
-        groups[name] = labelled(group, {**group.indexes, **labels})
-    return xr.DataTree.from_dict(groups), decoder.decode(manifest["state"])
+    with reporting_damage(path), h5py.File(path) as file:
+        version = int(np.asarray(file.attrs.get("pymc_geode_format", 0)).item())
+        found = _read(file, path) if version == FORMAT else None
+    if version == 1:
+        with reporting_damage(path):
+            found = Contents(1, *format_1.read(path, EAGER_BYTES))
+    if version > FORMAT:
+        raise ValueError(
+            f"{path} has format version {version}, newer than the {FORMAT} that this release "
+            "reads. Upgrade pymc-geode."
+        )
+    if found is None:
+        raise ValueError(f"{path} is netCDF, but not a fit saved by pymc-geode.")
+    found.groups[OBSERVED] = _with_data(found.groups[OBSERVED], found.table, found.dims)
+    return found

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Hashable
 from typing import NamedTuple
 
-import narwhals as nw
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -34,29 +34,34 @@ def _series(column: nw.Series) -> pd.Series:
     if isinstance(dtype, nw.Enum):
         values = pd.Categorical(values, dtype.categories, ordered=True)
     elif isinstance(dtype, nw.Categorical):
-        values = pd.Categorical(column.to_list())
+        ordered = nw.is_ordered_categorical(column)
+        levels = column.cat.get_categories().to_list() if ordered else None
+        values = pd.Categorical(column.to_list(), levels, ordered)
     elif isinstance(dtype, nw.Datetime) and dtype.time_zone:
         universal = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         values = pd.DatetimeIndex(universal, tz="UTC").tz_convert(dtype.time_zone)
     elif isinstance(dtype, nw.Boolean) and column.null_count():
         values = pd.array(values, "boolean")
+    elif dtype.is_integer() and column.null_count():
+        values = pd.array(values, str(dtype))
     return pd.Series(values, name=column.name or None)
 
 
-def from_other_frames(data: object) -> tuple[object, bool]:
-    """polars, Arrow and their kin as pandas objects, and whether the result's index is made up."""
+def from_other_frames(data: object) -> tuple[object, str]:
+    """polars, Arrow and their kin as pandas objects, and the name of the library they came from."""
     if isinstance(data, pd.DataFrame | pd.Series | pd.Index | np.ndarray):
-        return data, False
-    frame = nw.from_native(data, pass_through=True, allow_series=True)  # type: ignore[call-overload]
+        return data, "pandas"
+    frame: object = nw.from_native(data, pass_through=True, allow_series=True)  # type: ignore[call-overload]
     if isinstance(frame, nw.LazyFrame):
         frame = frame.collect()
     if isinstance(frame, nw.Series):
-        return _series(frame), True
+        return _series(frame), frame.implementation.value
     if not isinstance(frame, nw.DataFrame):
-        return data, False
+        return data, "pandas"
     if frame.implementation.is_pandas_like():
-        return frame.to_pandas(), False
-    return pd.DataFrame({column.name: _series(column) for column in frame.iter_columns()}), True
+        return frame.to_pandas(), "pandas"
+    columns = {column.name: _series(column) for column in frame.iter_columns()}
+    return pd.DataFrame(columns), frame.implementation.value
 
 
 def _is_plain(data: object) -> bool:

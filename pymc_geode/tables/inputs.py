@@ -14,11 +14,17 @@ from pymc_geode import kernels
 from pymc_geode.tables.alignment import Side, listed
 from pymc_geode.tables.blocks import Result, Values, in_memory, long_axis, over_blocks
 from pymc_geode.tables.forms import COPY_BYTES, Labelled, from_other_frames, read_array
-from pymc_geode.tables.stored import Stored
+from pymc_geode.tables.frames import (
+    LIBRARIES,
+    categories_among,
+    frame_values,
+    recoded,
+    restored_frame,
+)
+from pymc_geode.tables.stored import Stored, compressed
 
 MAX_SIDE = 50_000_000
 MAX_MAGNITUDE = 1e120
-NUMERIC = {"integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty"}
 
 
 def whole_number(value: object, name: str, least: int = 1) -> int:
@@ -42,6 +48,7 @@ class Scan:
     spread: np.ndarray  # (D,) greatest less least
     hashes: np.ndarray  # (N,) equal for equal rows, whatever their type and layout
     gaps: sparse.csr_array  # (N, D)
+    least: np.ndarray  # (D,)
 
 
 def _scan_block(axis: int, raw: np.ndarray, positions: range) -> Result:
@@ -68,11 +75,29 @@ class Table:
     dims: tuple[Hashable, Hashable]
     labelled: bool  # Whether the columns came with labels, and so can be matched by them.
     indexed: bool = False  # The same, of the rows.
+    dtypes: np.ndarray | None = None  # (D,) each column's pandas type, if they came in a frame.
+    library: str = "pandas"  # Whose frames the caller uses.
 
     @property
     def shape(self) -> tuple[int, int]:
         """Rows and columns."""
         return len(self.rows), len(self.columns)
+
+    @cached_property
+    def categories(self) -> dict[int, pd.CategoricalDtype]:
+        """By position, the columns that came as categories. Their values are the codes."""
+        return categories_among(self.dtypes)
+
+    def frame(
+        self,
+        values: np.ndarray,
+        rows: np.ndarray | slice = slice(None),
+        columns: np.ndarray | slice = slice(None),
+    ) -> object:
+        """Values for some rows and columns, by position, as the kind of frame the caller gave."""
+        frame = pd.DataFrame(values, self.rows[rows], self.columns[columns], dtype=float)
+        dtypes = None if self.dtypes is None else self.dtypes[columns]
+        return restored_frame(frame, dtypes, self.library)
 
     @property
     def row_side(self) -> Side:
@@ -105,7 +130,7 @@ class Table:
                 f"column {listed(self.columns[[column]])}. Use NaN to mark a gap."
             )
         mean = np.where(least == greatest, least, total / np.maximum(count, 1))
-        return Scan(count.copy(), mean, np.maximum(greatest - least, 0), hashes, gaps)
+        return Scan(count.copy(), mean, np.maximum(greatest - least, 0), hashes, gaps, least.copy())
 
     @property
     def is_small(self) -> bool:
@@ -149,7 +174,8 @@ class Table:
             return self
         values = self.values
         values = values.with_columns(order) if isinstance(values, Stored) else values[:, order]
-        return replace(self, values=values, columns=side.labels)
+        dtypes = None if self.dtypes is None else self.dtypes[order]
+        return replace(self, values=values, columns=side.labels, dtypes=dtypes)
 
     def with_rows(self, side: Side, name: str) -> "Table":
         """This table with its rows in another's order."""
@@ -168,41 +194,16 @@ class Table:
         return np.atleast_1d(pd.Series(positions, (self.rows, self.columns)[axis]).loc[labels])
 
 
-def _frame_values(frame: pd.DataFrame) -> np.ndarray:
-    dtypes = frame.dtypes
-    kinds = set(dtypes)
-    if len(kinds) == 1 and isinstance(dtypes.iloc[0], np.dtype) and dtypes.iloc[0].kind in "biuf":
-        return frame.to_numpy()
-    suspects = [i for i, dtype in enumerate(dtypes) if dtype.kind not in "biuf"]
-    bad = [i for i in suspects if pd.api.types.infer_dtype(frame.iloc[:, i]) not in NUMERIC]
-    if bad:
-        raise TypeError(
-            f"Column {listed(frame.columns[bad])} is not numeric: it holds text, dates or other "
-            f"objects, such as {listed(frame.iloc[:, bad[0]].dropna().to_numpy()[:1])}. "
-            "Drop it, or make it the index."
-        )
-    return (frame.astype("Float64") if suspects else frame).to_numpy(dtype=float, na_value=np.nan)
-
-
-def _read_frame(frame: pd.DataFrame, indexed: bool) -> Labelled:
-    labels, names = (frame.index if indexed else None, frame.columns), frame.axes
-    if len(frame.columns) and all(
-        isinstance(dtype, pd.SparseDtype) and dtype.fill_value == 0 for dtype in set(frame.dtypes)
-    ):
-        values = read_array(frame.sparse.to_coo(), "the data").values
-    else:
-        values = _frame_values(frame)
-    return Labelled(values, labels, tuple(index.name for index in names))
-
-
-def _read(data: object, name: str) -> Labelled:
-    data, unindexed = from_other_frames(data)
-    if isinstance(data, pd.DataFrame):
-        return _read_frame(data, not unindexed)
+def _read(data: object, name: str, categorical: bool) -> Labelled:
     if isinstance(data, pd.Series):
-        labels = None if unindexed else data.index
-        return Labelled(_frame_values(data.to_frame())[:, 0], (labels,), (data.index.name,))
-    return read_array(data, name)
+        values: Values = frame_values(data.to_frame(), categorical)[:, 0]
+        return Labelled(values, (data.index,), (data.index.name,))
+    if not isinstance(data, pd.DataFrame):
+        return read_array(data, name)
+    zeros = [isinstance(d, pd.SparseDtype) and d.fill_value == 0 for d in set(data.dtypes)]
+    is_sparse = bool(zeros) and all(zeros)
+    values = compressed(data.sparse.to_coo()) if is_sparse else frame_values(data, categorical)
+    return Labelled(values, tuple(data.axes), tuple(index.name for index in data.axes))
 
 
 def _stood_up(found: Labelled, data: object, vector: int) -> Labelled:
@@ -218,15 +219,19 @@ def as_table(
     dims: tuple[str, str] = ("row", "feature"),
     vector: int | None = None,
     name: str = "the data",
+    categorical: bool = False,
 ) -> Table:
     """Read any of the forms in ``forms.py`` without copying it.
 
     ``dims`` name the axes that the caller left unnamed. One-dimensional data is refused, unless
-    ``vector`` says which axis it lies along.
+    ``vector`` says which axis it lies along. So are columns of categories, unless ``categorical``.
     """
     if isinstance(data, Table):
         return data
-    found = _read(data, name)
+    data, library = from_other_frames(data)
+    found = _read(data, name, categorical)
+    if library != "pandas":  # Only pandas labels its rows.
+        found = found._replace(labels=(None, *found.labels[1:]))
     if found.values.ndim == 1 and vector is not None:
         found = _stood_up(found, data, vector)
     values, labels, names = found
@@ -245,10 +250,15 @@ def as_table(
         )
     rows, columns = (pd.RangeIndex(n) if i is None else i for i, n in zip(labels, values.shape))
     if values.dtype.kind not in "biuf":
-        values = _frame_values(pd.DataFrame(np.asarray(values), columns=columns))
+        values = frame_values(pd.DataFrame(np.asarray(values), columns=columns))
     first, second = (dim if given is None else given for given, dim in zip(names, dims))
     named = dims if first == second else (first, second)
-    return Table(values, rows, columns, named, labels[1] is not None, labels[0] is not None)
+    dtypes = None
+    if isinstance(data, pd.DataFrame) or (isinstance(data, pd.Series) and vector == 0):
+        dtypes = pd.DataFrame(data).dtypes.to_numpy()
+    labelled, indexed = labels[1] is not None, labels[0] is not None
+    library = library if library in LIBRARIES else "pandas"
+    return Table(values, rows, columns, named, labelled, indexed, dtypes, library)
 
 
 def oriented(data: object, rows: Hashable, columns: Hashable = None) -> object:
@@ -257,15 +267,28 @@ def oriented(data: object, rows: Hashable, columns: Hashable = None) -> object:
     return data.T if flat and (data.dims[0] == columns or data.dims[1] == rows) else data  # type: ignore[attr-defined]
 
 
-def per_row_table(data: object, rows: Side, name: str) -> Table:
+def per_row_table(data: object, rows: Side, name: str, categorical: bool = False) -> Table:
     """Regressors, covariates or inputs: one or more numbers for each of some rows, in their order."""
-    table = as_table(oriented(data, rows.dim), ("row", "column"), vector=0, name=name)
+    table = as_table(oriented(data, rows.dim), ("row", "column"), 0, name, categorical)
     return table.with_rows(rows, name)
+
+
+def _with_categories(data: object, training: Table) -> Table:
+    """New rows, their categories coded as the training table's are. Arrays hold the codes."""
+    frame, library = from_other_frames(data)
+    frame = frame.to_frame().T if isinstance(frame, pd.Series) else frame
+    if not isinstance(frame, pd.DataFrame):
+        return as_table(data, vector=1)
+    order = training.column_side.order(frame.columns, frame.shape[1], "the new data", spare=False)
+    categories = {i if order is None else order[i]: c for i, c in training.categories.items()}
+    table = as_table(recoded(frame, categories), categorical=True)
+    return replace(table, library=library, indexed=False) if library in LIBRARIES[1:] else table
 
 
 def as_new_rows(data: object, training: Table) -> tuple[Table, Table]:
     """New rows as the caller gave them, and with columns in the training order."""
-    given = as_table(oriented(data, *training.dims), vector=1)
+    data = oriented(data, *training.dims)
+    given = _with_categories(data, training) if training.categories else as_table(data, vector=1)
     matched = given.matched_to(training)
     if not given.labelled:
         given = replace(given, columns=training.columns, dims=(given.dims[0], training.dims[1]))

@@ -78,6 +78,13 @@ class Stored:
     def _library(self) -> str:
         return type(self.source).__module__.partition(".")[0]
 
+    def matrix(self) -> sparse.sparray | None:
+        """The whole of a sparse store, still sparse, or None if it is dense."""
+        source = self.source[:, :] if self._library == "anndata" else self.source
+        if not isinstance(source, sparse.sparray | sparse.spmatrix):
+            return None
+        return source if self.columns is None else source[:, self.columns]
+
     def __getitem__(self, key: Part | tuple[Part, ...]) -> np.ndarray:
         parts = key if isinstance(key, tuple) else (key, slice(None))
         wanted: list[np.ndarray | range] = [

@@ -1,0 +1,1 @@
+"""What each kind of fit saves. docs/format.md lists the same items."""
