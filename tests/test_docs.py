@@ -28,3 +28,14 @@ def test_examples_print_a_result_and_save_a_figure(script, tmp_path, monkeypatch
     runpy.run_path(str(script))
     assert re.search("Checks|classified", capsys.readouterr().out)
     assert list(tmp_path.glob("*.png"))
+
+
+def test_ci_runs_the_readmes_commands():
+    commands = re.findall(r"```sh\n(.*?) && (.*?) run (.*?)\n```", (ROOT / "README.md").read_text())
+    ci = (ROOT / ".ci/run").read_text()
+    assert len(commands) == 2
+    for install, uv, _ in commands:
+        assert "--target" in install  # Without it, Debian's and Ubuntu's pip refuses.
+        assert install in ci
+        assert f"{uv} run" in ci
+    assert commands[1][2] in ci

@@ -14,11 +14,8 @@ class _Filter:
     read: Callable[[object], Variable]
 
     def __call__(self, other: object, allow_convert: bool = True) -> Variable:
-        if not isinstance(other, Variable):
-            other = self.read(other)
-            if other.dtype != self.plain.dtype:
-                other = other.astype(self.plain.dtype)
-        return self.plain.filter_variable(other, allow_convert)
+        value = other if isinstance(other, Variable) else self.read(other).astype(self.plain.dtype)
+        return self.plain.filter_variable(value, allow_convert)
 
 
 def observed_through(rv: Variable, read: Callable[[object], Variable]) -> Variable:

@@ -12,6 +12,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import xarray as xr
+from narwhals import Series
 from scipy import sparse
 
 from pymc_geode.tables.blocks import Values, is_dask
@@ -28,7 +29,7 @@ class Labelled(NamedTuple):
     names: tuple[Hashable, ...]
 
 
-def _series(column: nw.Series) -> pd.Series:
+def _series(column: Series) -> pd.Series:
     """Keeps categories, time zones, and which columns are whole numbers or truth values."""
     dtype, values = column.dtype, column.to_numpy()
     if isinstance(dtype, nw.Enum):
