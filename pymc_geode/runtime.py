@@ -5,17 +5,27 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from pathlib import Path
+from typing import Concatenate, Protocol
 
 import psutil
 from rich.console import Console
 from rich.progress import Progress
 from threadpoolctl import ThreadpoolController
 
-MEMORY = psutil.virtual_memory().total
+CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
+
+
+def machine_memory(limits: Sequence[str | Path] = CONTAINER_LIMITS) -> int:
+    """In bytes. Inside a container psutil reports the host's, and the control group has ours."""
+    written = [path.read_text().strip() for path in map(Path, limits) if path.is_file()]
+    return min([psutil.virtual_memory().total, *map(int, filter(str.isdigit, written))])
+
+
+MEMORY = machine_memory()
 QUIET_SECONDS = 1.5
 _progressbar = ContextVar("progressbar", default=True)
 _worker = threading.local()
@@ -40,6 +50,28 @@ def progress_bars(show: bool) -> Iterator[None]:
         _progressbar.reset(token)
 
 
+def progress_allowed() -> bool:
+    """Whether bars may be shown here."""
+    return _progressbar.get()
+
+
+class _Remembers(Protocol):
+    _progressbar: bool
+
+
+def with_own_progressbar[S: _Remembers, **P, R](
+    method: Callable[Concatenate[S, P], R],
+) -> Callable[Concatenate[S, P], R]:
+    """Run a method under the ``progressbar`` setting that its object was made with."""
+
+    @wraps(method)
+    def wrapped(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with progress_bars(self._progressbar):
+            return method(self, *args, **kwargs)
+
+    return wrapped
+
+
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function that reports the work done. A bar appears only once the work is slow."""
@@ -62,27 +94,66 @@ def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
             bar.stop()
 
 
-@cache
-def _blas() -> ThreadpoolController:
-    import scipy.linalg  # noqa: F401  (SciPy's own BLAS must be loaded to be found)
+class _Blas:
+    """The BLAS libraries, by whether a limit on their threads binds the process or one thread."""
 
-    return ThreadpoolController().select(user_api="blas")
+    def __init__(self) -> None:
+        import scipy.linalg  # noqa: F401  (SciPy's own BLAS must be loaded to be found)
+
+        self.libraries = ThreadpoolController().select(user_api="blas")
+        layers = {getattr(lib, "threading_layer", "") for lib in self.libraries.lib_controllers}
+        by_thread = ["openmp", "intel", "gnu"]
+        self.per_thread = self.libraries.select(threading_layer=by_thread)
+        self.per_process = self.libraries.select(threading_layer=list(layers - set(by_thread)))
+        self.users, self.restore, self.allowed = 0, ExitStack(), 1
+
+    def threads(self) -> int:
+        """As the caller set them, whatever limit of ours is in force."""
+        found = (library.num_threads for library in self.libraries.lib_controllers)
+        return self.allowed if self.users else max(found, default=4)
+
+
+_blas = cache(_Blas)
+_limiting = threading.Lock()
 
 
 def n_threads() -> int:
     """As many threads as BLAS may use, so that the usual ways to limit it limit us too."""
-    return max((library.num_threads for library in _blas().lib_controllers), default=4)
+    with _limiting:
+        return _blas().threads()
 
 
-def serial_blas() -> AbstractContextManager[Any]:
-    """Keep BLAS to one thread, for work that is small or already parallel."""
-    return _blas().limit(limits=1)
+@contextmanager
+def serial_blas() -> Iterator[None]:
+    """Keep BLAS to one thread, for work that is small or already parallel.
+
+    Of several threads that do so at once, the first sets the limit and the last lifts it.
+    """
+    with _limiting:
+        blas = _blas()
+        if not blas.users:
+            blas.allowed = blas.threads()
+            blas.restore.enter_context(blas.per_process.limit(limits=1))
+        blas.users += 1
+    try:
+        with blas.per_thread.limit(limits=1):
+            yield
+    finally:
+        with _limiting:
+            blas.users -= 1
+            if not blas.users:
+                blas.restore.close()
+
+
+def _start_worker() -> None:
+    _worker.busy = True
+    _blas().per_thread.limit(limits=1)
 
 
 @contextmanager
 def thread_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that each use one core. Leaving the block drops the tasks not yet started."""
-    pool = ThreadPoolExecutor(threads, initializer=lambda: setattr(_worker, "busy", True))
+    pool = ThreadPoolExecutor(threads, initializer=_start_worker)
     with serial_blas():
         try:
             yield pool

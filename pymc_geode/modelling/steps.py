@@ -40,7 +40,6 @@ class ChainBlock(Block):
     """A block whose kernel can also run a whole chain, on a flat vector of transformed values."""
 
     parts: list[slice | int]  # Where each variable sits in the vector.
-    discrete: int  # Which variable holds integers.
     cost: float  # Of a sweep, in nanoseconds, roughly.
     state: np.ndarray
     latest: list[bytes]
@@ -89,8 +88,10 @@ class ChainBlock(Block):
         self.refresh(point)
         trace = np.empty((1, len(self.state)))
         self.sweeps(rng, trace)
-        values = [trace[0, part, ...] for part in self.parts]
-        values[self.discrete] = values[self.discrete].astype(np.int64)
+        values = [
+            trace[0, part, ...].astype(point[name].dtype, copy=False)
+            for name, part in zip(self.names, self.parts)
+        ]
         self.latest = [value.tobytes() for value in values]
         return dict(zip(self.names, values))
 

@@ -1,7 +1,6 @@
 """The neighbour graph, and cutting it in two with METIS."""
 
 import numpy as np
-import pymetis
 from scipy import sparse
 from scipy.spatial import KDTree
 
@@ -55,6 +54,8 @@ def bisect(graph: sparse.csr_array, rows: np.ndarray, seed: int) -> np.ndarray:
     if part.nnz == 0:
         return np.arange(len(rows)) >= len(rows) / 2
     # Sides may be as uneven as 3 to 7, so that a cut can pass between clusters.
+    import pymetis  # Only here, as it has no wheel for some systems.
+
     options = pymetis.Options(seed=seed, ufactor=400, ncuts=4 if len(rows) < 5000 else 1)
     adjacency = pymetis.CSRAdjacency(part.indptr, part.indices)
     _, sides = pymetis.part_graph(2, adjacency, eweights=part.data, recursive=True, options=options)

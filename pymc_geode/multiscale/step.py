@@ -42,8 +42,6 @@ MAX_THIN = 12
 class MultiscaleBlock(ChainBlock):
     """One ``multiscale_prior``, with the rows of every ``MultiscaleGeode`` that uses it."""
 
-    discrete = 5
-
     def __init__(
         self, model: pm.Model, variables: list[Variable], children: list[Variable]
     ) -> None:
