@@ -105,12 +105,12 @@ class _Blas:
         by_thread = ["openmp", "intel", "gnu"]
         self.per_thread = self.libraries.select(threading_layer=by_thread)
         self.per_process = self.libraries.select(threading_layer=list(layers - set(by_thread)))
-        self.users, self.restore, self.allowed = 0, ExitStack(), 1
+        self.allowed: int | None = None  # The caller's own limit, while ours is in force.
 
     def threads(self) -> int:
         """As the caller set them, whatever limit of ours is in force."""
         found = (library.num_threads for library in self.libraries.lib_controllers)
-        return self.allowed if self.users else max(found, default=4)
+        return self.allowed or max(found, default=4)
 
 
 _blas = cache(_Blas)
@@ -127,22 +127,18 @@ def n_threads() -> int:
 def serial_blas() -> Iterator[None]:
     """Keep BLAS to one thread, for work that is small or already parallel.
 
-    Of several threads that do so at once, the first sets the limit and the last lifts it.
+    Of several threads that do so at once, only the one that set the process's limit lifts it.
+    Another would put back the limit of one that it found.
     """
-    with _limiting:
-        blas = _blas()
-        if not blas.users:
-            blas.allowed = blas.threads()
-            blas.restore.enter_context(blas.per_process.limit(limits=1))
-        blas.users += 1
-    try:
-        with blas.per_thread.limit(limits=1):
-            yield
-    finally:
+    with ExitStack() as limits:
         with _limiting:
-            blas.users -= 1
-            if not blas.users:
-                blas.restore.close()
+            blas = _blas()
+            if blas.allowed is None:
+                blas.allowed = blas.threads()
+                limits.callback(setattr, blas, "allowed", None)
+                limits.enter_context(blas.per_process.limit(limits=1))
+        limits.enter_context(blas.per_thread.limit(limits=1))
+        yield
 
 
 def _start_worker() -> None:

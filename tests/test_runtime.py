@@ -25,9 +25,10 @@ def test_overlapping_threads_leave_blas_as_it_was():
 
     def late():
         with runtime.serial_blas():
+            found = limits(), runtime.n_threads()
             entered.set()
             left.wait()
-            return limits(), runtime.n_threads()
+            return found
 
     with threadpool_limits(3, "blas"), ThreadPoolExecutor(1) as pool:
         before = limits()
