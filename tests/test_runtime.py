@@ -50,7 +50,7 @@ def test_fits_on_several_threads_agree(fit):
 
 @pytest.mark.parametrize("show", [False, True])
 def test_progressbar_carries_over_to_methods(show, monkeypatch):
-    fit, seen = pmg.fit_geode(Y, **SHORT | {"progressbar": show}), set()
+    fit, seen = pmg.fit_multiscale(Y, **SHORT | {"progressbar": show}), set()
     threads = runtime.serial_blas
     monkeypatch.setattr(
         runtime, "serial_blas", lambda: seen.add(runtime.progress_allowed()) or threads()

@@ -1,6 +1,7 @@
 """What every fit has: a model, its draws, checks, a summary and a file."""
 
 import html
+import inspect
 import warnings
 from abc import ABC, abstractmethod
 from functools import cached_property
@@ -15,7 +16,7 @@ import xarray as xr
 from arviz_stats.base import array_stats
 
 from pymc_geode.results.labels import labelled
-from pymc_geode.runtime import require_memory
+from pymc_geode.runtime import progress_allowed, require_memory, with_own_progressbar
 from pymc_geode.storage.labels import storable
 from pymc_geode.tables.inputs import Table, whole_number
 
@@ -43,6 +44,14 @@ class Fit(ABC):
     dims: ClassVar[tuple[str, str]]  # The data's dimensions in `model` and `idata`.
     table: Table
     idata: Any  # A DataTree, whose items xarray cannot type.
+    _progressbar = True
+
+    def __init_subclass__(cls) -> None:
+        """Let ``progressbar=False`` carry over from the fitting to every public method."""
+        for name, method in inspect.getmembers(cls, inspect.isfunction):
+            plain = inspect.isfunction(inspect.getattr_static(cls, name))
+            if plain and not name.startswith("_") and not hasattr(method, "__wrapped__"):
+                setattr(cls, name, with_own_progressbar(method))
 
     @abstractmethod
     def _build_model(self) -> pm.Model:
@@ -89,6 +98,7 @@ class Fit(ABC):
         return labelled(result, own | dict(zip(self.dims, (self.table.rows, self.table.columns))))
 
     def _finish(self, idata: xr.DataTree) -> Self:
+        self._progressbar = progress_allowed()
         self.idata = idata
         for name, group in idata.children.items():
             if set(self.dims) & set(group.dims):
