@@ -6,8 +6,9 @@ from pymc_geode.geode.distribution import Geode
 from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.geode.step import GeodeGibbs
+from pymc_geode.gp.answers import GPFit
 from pymc_geode.gp.distribution import MultiOutputGP
-from pymc_geode.gp.fit import GPFit, fit_gp
+from pymc_geode.gp.fit import fit_gp
 from pymc_geode.gp.partition import Partition
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
 from pymc_geode.modelling.sampling import VERSION as __version__
@@ -17,6 +18,7 @@ from pymc_geode.multiscale.fit import MultiscaleFit, fit_multiscale
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.step import MultiscaleGibbs
 from pymc_geode.multiscale.tree import Tree, fit_tree
+from pymc_geode.own_models import as_fit
 from pymc_geode.plots import (
     plot_dimension,
     plot_embedding,
@@ -44,6 +46,7 @@ __all__ = [
     "PartitionGibbs",
     "Tree",
     "__version__",
+    "as_fit",
     "cov",
     "fit_basis",
     "fit_geode",

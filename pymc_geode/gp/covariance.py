@@ -1,14 +1,21 @@
 """From ``pm.gp.cov`` kernels to the solvers' arrays, choosing the solver on the way."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.tensor import TensorLike, TensorVariable
 
 from pymc_geode.gp.locations import rising
-from pymc_geode.gp.solver import Covariance
+from pymc_geode.gp.solver import (
+    LOCAL_RATE,
+    LOCAL_VARIANCE,
+    SHARED_RATE,
+    SHARED_VARIANCE,
+    Covariance,
+)
 from pymc_geode.modelling.graphs import kernel_factors
 
 MAX_DENSE_INPUTS = 8000
@@ -22,25 +29,30 @@ BUILT_IN = {
     pm.gp.cov.ExpQuad: (EXP_QUAD, 1.0),
 }
 
+type Kernel = pm.gp.cov.BaseCovariance
+
 
 class Form(NamedTuple):
     """At most one built-in kernel, plus white noise."""
 
     order: int = 0
-    variance: Any = 0.0
-    rate: Any = 1.0
-    white: Any = 0.0
+    variance: TensorLike = 0.0
+    rate: TensorLike = 1.0
+    white: TensorLike = 0.0
 
 
 class KernelTable(NamedTuple):
     """Every regime's kernels and noise in one tensor, in place of ``cov_local`` and its fellows."""
 
-    local: Any  # A built-in kernel's class.
-    shared: Any  # The same, or None.
-    table: Any  # (regimes, 6): for each of the two, a variance, an inverse length and white noise.
+    local: type  # A built-in kernel's class.
+    shared: type | None  # The same, or None.
+    table: TensorVariable  # (regimes, 6): for each of the two, a variance, an inverse length and white noise.
 
 
-def as_form(kernel: Any, dims: int = 1) -> Form | None:
+type Kernels = Kernel | Sequence[Kernel] | KernelTable
+
+
+def as_form(kernel: Kernel | None, dims: int = 1) -> Form | None:
     """The kernel in that form, or None if it has none."""
     if kernel is None:
         return Form()
@@ -72,7 +84,7 @@ def as_form(kernel: Any, dims: int = 1) -> Form | None:
     return smooth[0]._replace(white=sum(term.white for term in terms))
 
 
-def by_regime(value: Any, regimes: int, name: str) -> list[Any]:
+def by_regime(value: object, regimes: int, name: str) -> list:
     """One value per regime, from one for all or a list."""
     values = list(value) if isinstance(value, list | tuple) else [value] * regimes
     if len(values) != regimes:
@@ -90,7 +102,7 @@ def check_dense_size(n: int, what: str) -> None:
         )
 
 
-def _matrices(x: np.ndarray, kernels: Sequence[Any]) -> Any:
+def _matrices(x: np.ndarray, kernels: Sequence[Kernel | None]) -> TensorVariable:
     """(regimes, N, N), or empty if there are no kernels."""
     if all(kernel is None for kernel in kernels):
         return pt.constant(np.empty((0, 0, 0)))
@@ -99,25 +111,29 @@ def _matrices(x: np.ndarray, kernels: Sequence[Any]) -> Any:
 
 
 def _read_kernels(
-    x: np.ndarray, cov_local: Any, cov_shared: Any, sigma: Any
-) -> tuple[np.ndarray, Any, list[Any], list[Any]]:
+    x: np.ndarray, cov_local: Kernels, cov_shared: Kernels | None, sigma: TensorLike | None
+) -> tuple[np.ndarray, TensorVariable, list[Kernel], list[Kernel]]:
     """The orders, the table, and the local and shared kernels if any of them is not built in."""
     if isinstance(cov_local, KernelTable):
         pair, rates = zip(*(BUILT_IN.get(kind, (0, 1.0)) for kind in cov_local[:2]))
         table = cov_local.table * np.array([1, rates[0], 1, 1, rates[1], 1])
         return np.tile(pair, (table.type.shape[0], 1)), table, [], []
-    if np.ndim(sigma) and not isinstance(sigma, list | tuple):
+    if getattr(sigma, "ndim", 0):
+        sigma = pt.as_tensor(sigma if isinstance(sigma, TensorVariable) else np.asarray(sigma))
+        if sigma.ndim > 1:
+            raise ValueError("sigma must be one number, or one for each regime.")
         sigma = [sigma[g] for g in range(pt.get_vector_length(sigma))]
     given = {"cov_local": cov_local, "cov_shared": cov_shared, "sigma": sigma}
     regimes = max(len(value) if isinstance(value, list | tuple) else 1 for value in given.values())
     local, shared, sigma = (by_regime(value, regimes, name) for name, value in given.items())
     kernels = [kernel for pair in zip(local, shared) for kernel in pair]
-    forms: list[Any] = [as_form(kernel, x.shape[1]) for kernel in kernels]
-    if any(form is None for form in forms):
+    forms = [form for kernel in kernels if (form := as_form(kernel, x.shape[1])) is not None]
+    if len(forms) < len(kernels):
         forms = [Form(variance=float(kernel is not None)) for kernel in kernels]
     else:
         local, shared = [], []
-    forms[::2] = [form._replace(white=form.white + sd**2) for form, sd in zip(forms[::2], sigma)]
+    noises = [pt.where(pt.lt(sd, 0), np.nan, pt.square(sd)) for sd in sigma]  # NaN has no density.
+    forms[::2] = [form._replace(white=form.white + v) for form, v in zip(forms[::2], noises)]
     numbers = [pt.as_tensor(number, dtype="float64") for form in forms for number in form[1:]]
     orders = np.reshape([form.order for form in forms], (regimes, 2))
     return orders, pt.stack(numbers).reshape((regimes, 6)), local, shared
@@ -125,10 +141,10 @@ def _read_kernels(
 
 def covariance_graph(
     x: np.ndarray,
-    cov_local: Any,
-    cov_shared: Any,
-    sigma: Any,
-    weights: Any,
+    cov_local: Kernels,
+    cov_shared: Kernels | None,
+    sigma: TensorLike | None,
+    weights: TensorVariable,
     solver: str | None = None,
 ) -> Covariance:
     """State space where every regime's kernels allow it, and dense blocks otherwise."""
@@ -145,13 +161,13 @@ def covariance_graph(
     return Covariance(x, rising(x), -orders if dense else orders, table, weights, *matrices)
 
 
-def is_independent(cov_level: Any) -> bool:
+def is_independent(cov_level: Kernel) -> bool:
     """Whether a kernel gives the levels no correlation."""
     form = as_form(cov_level)
     return form is not None and not form.order
 
 
-def level_graph(cov_level: Any, centres: Any) -> Any:
+def level_graph(cov_level: Kernel, centres: TensorLike | None) -> TensorVariable:
     """The levels' covariance, or their one variance as (1, 1) if they are independent."""
     form = as_form(cov_level)
     if form is not None and not form.order:
@@ -159,12 +175,15 @@ def level_graph(cov_level: Any, centres: Any) -> Any:
     return cov_level(centres)
 
 
-def kernel_matrices(c: Covariance, regime: Any) -> tuple[Any, Any]:
+def kernel_matrices(
+    c: Covariance[TensorVariable], regime: TensorVariable
+) -> tuple[TensorVariable, TensorVariable]:
     """The local and shared kernels (N, N) without white noise, with each row in its own regime."""
-    found: list[Any] = []
+    found: list[TensorVariable] = []
     rows, distance = pt.arange(regime.shape[0]), pt.sqrt(pt.square(c.x[:, None] - c.x).sum(axis=2))
-    for block, matrices in enumerate((c.local, c.shared)):
-        variance, rate = c.kernels[regime, 3 * block, None], c.kernels[regime, 3 * block + 1, None]
+    blocks = (c.local, LOCAL_VARIANCE, LOCAL_RATE), (c.shared, SHARED_VARIANCE, SHARED_RATE)
+    for block, (matrices, *columns) in enumerate(blocks):
+        variance, rate = (c.kernels[regime, column, None] for column in columns)
         if c.local.type.shape[0] != 0:
             found.append(
                 variance * matrices[regime, rows]

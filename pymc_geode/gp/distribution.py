@@ -1,186 +1,70 @@
 """The ``MultiOutputGP`` distribution."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from pytensor.gradient import DisconnectedType, disconnected_grad
 from pytensor.graph.basic import Variable
+from pytensor.tensor import TensorLike, TensorVariable
 
-from pymc_geode import kernels
-from pymc_geode.density.basis import Basis
+from pymc_geode.gp.arguments import (
+    Definition,
+    Mean,
+    read_loadings,
+    read_mean,
+    read_partition,
+    read_scale,
+    read_weights,
+)
 from pymc_geode.gp.covariance import (
-    by_regime,
+    Kernel,
+    Kernels,
     check_dense_size,
     covariance_graph,
     is_independent,
-    kernel_matrices,
     level_graph,
 )
-from pymc_geode.gp.locations import as_numbers, piece_centres
-from pymc_geode.gp.partition import PartitionRV, PieceCentres
-from pymc_geode.gp.solver import NOISE, SHARED_WHITE, Covariance, compact_rotation, compress, rotate
-from pymc_geode.gp.unknowns import Coefficients, Unobserved
-from pymc_geode.modelling.graphs import (
-    DrawnRV,
-    constant_value,
-    observation,
-    observed_table,
-    parameters,
-    refuse_gaps,
-    register,
-    unwrapped,
-)
-from pymc_geode.tables.inputs import as_table, label_codes
+from pymc_geode.gp.density import MultiOutputGPRV, Parameters, split
+from pymc_geode.gp.locations import as_numbers, input_frame, piece_centres
+from pymc_geode.gp.partition import PieceCentres
+from pymc_geode.gp.posterior import add_conditional
+from pymc_geode.gp.unknowns import Coefficients, Unobserved, gap_reference
+from pymc_geode.modelling.graphs import constant_value, observation, register
+from pymc_geode.modelling.observing import observed_through
+from pymc_geode.tables.alignment import Side
+from pymc_geode.tables.inputs import Table, as_table, oriented, per_row_table
 
 INTEGRATED_BY_DEFAULT = 1000  # Observed entries: up to here gaps are integrated out, then sampled.
-MAX_INTEGRATED = 8000
 
 
-class Parameters(NamedTuple):
-    """The distribution's inputs after the seven of its Covariance."""
-
-    labels: Any  # (N,)
-    level: Any  # (K, K) or (1, 1)
-    loadings: Any  # (D, R), orthonormal
-    mu: Any  # (N, D), or (1, D)
-    scale: Any  # (D,)
-    regressors: Any  # (N, P)
-    coefficients: Any  # (P, D), in standardised units
-    unobserved: Any  # (M,) the sampled gaps, or empty
-
-    def mean(self) -> Any:
-        """(N, D) or (1, D)."""
-        if getattr(self.regressors, "type", self.regressors).shape[1] == 0:
-            return self.mu
-        return self.mu + self.regressors @ self.coefficients * self.scale
+def _in_memory(table: Table) -> Table:
+    """The solvers need every entry at once."""
+    return replace(table, values=np.array(table.values, float, order="C"))
 
 
-def split(params: Any) -> tuple[Covariance, Parameters]:
-    """Name the distribution's inputs."""
-    return Covariance(*params[:7]), Parameters(*params[7:])
-
-
-class MarginalLikelihood(kernels.KernelOp):
-    """The log density of rotated data, with its gradient as further outputs."""
-
-    library, kernel = kernels.gp, "marginal_likelihood"
-    by_input = {3: 2, 4: 2, 5: 3, 6: 3, 8: 2, 9: 2}  # Inputs with a gradient, and their ranks.
-    shapes = ([], *([(i, axis) for axis in range(rank)] for i, rank in by_input.items()))
-
-    def connection_pattern(self, node: Any) -> list[list[bool]]:
-        return [[i in self.by_input] + [False] * 6 for i in range(11)]
-
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
-        slopes = dict(zip(self.by_input, map(disconnected_grad, outputs[1:])))
-        slopes[9] = -slopes[9]
-        return [
-            cotangents[0] * slopes[i] if i in slopes else DisconnectedType()() for i in range(11)
-        ]
-
-
-class Simulate(kernels.KernelOp):
-    library, kernel = kernels.gp, "simulate"
-    shapes = ([(9, 0), (9, 1)], [(10, 0), (10, 1)])
-
-
-class MultiOutputGPRV(DrawnRV):
-    extended_signature = (
-        "[rng],[size],(n,p),(n),(g,b),(g,k),(w,r),(a,e,e),(f,h,h),"
-        "(n),(l,l),(d,r),(o,d),(d),(n,q),(q,d),(m)->[rng],(n,d)"
+def _read_observed(data: object, rows: Side, columns: Side) -> TensorVariable:
+    """Data from ``pm.observe``, in the order of the GP's inputs and outputs."""
+    table = as_table(oriented(data, rows.dim, columns.dim), ("input", "output"), vector=0)
+    return observation(
+        _in_memory(table.with_rows(rows, "the data").with_columns(columns, "the data"))
     )
 
-    @classmethod
-    def draw(cls, rng: Any, batch: Any, *params: Any) -> tuple[Any, Any]:
-        covariance, p = split(params)
-        n, (d, r) = p.labels.shape[0], tuple(p.loadings.shape)
-        rng, noise = pt.random.normal(size=(*batch, n, 2 * r + d), rng=rng, return_next_rng=True)
 
-        def one(noise: Any) -> Any:
-            columns, levels = Simulate()(*covariance, p.labels, p.level, noise[:, r:], noise[:, :r])
-            rest = columns[:, r:]
-            return rest + (columns[:, :r] + levels - rest @ p.loadings) @ p.loadings.T
-
-        return rng, p.mean() + p.scale * pt.vectorize(one, "(n,c)->(n,d)")(noise)
-
-
-def _integrated(covariance: Covariance, p: Parameters, values: np.ndarray) -> Any:
-    """The dense Gaussian density of the observed entries."""
-    i, d = np.nonzero(~np.isnan(values))
-    if len(i) > MAX_INTEGRATED:
-        raise MemoryError(
-            f"Integrating out gaps needs a dense matrix over the {len(i):,} observed entries, past "
-            f"the limit of {MAX_INTEGRATED:,}. Pass the data as `observed=`, which samples them."
-        )
-    regime = p.labels % covariance.kernels.shape[0]
-    local, shared = kernel_matrices(covariance, regime)
-    together, eye = pt.eq(p.labels[:, None], p.labels), pt.eye(len(values))
-    piece = pt.searchsorted(pt.unique(p.labels), p.labels) if p.level.type.shape != (1, 1) else None
-    by_kind = [
-        together * p.level if piece is None else p.level[piece][:, piece],
-        together * shared,
-        eye * covariance.kernels[regime, SHARED_WHITE],
-    ]
-    total = (d[:, None] == d) * (together * local + eye * covariance.kernels[regime, NOISE])[i][
-        :, i
-    ]
-    for kind, matrix in enumerate(by_kind):
-        total += matrix[i][:, i] * (p.loadings[d] * covariance.weights[kind] @ p.loadings[d].T)
-    residual = ((np.nan_to_num(values) - p.mean()) / p.scale)[i, d]
-    return pm.MvNormal.logp(residual, pt.zeros(len(i)), total) - pt.log(p.scale)[d].sum()
-
-
-def fixed_columns(p: Parameters, value: Any) -> np.ndarray | None:
-    """The rotated data, if nothing in it can change."""
-    parts = [constant_value(part) for part in (value, p.mu, p.scale, p.loadings)]
-    values, mu, scale, loadings = parts
-    if any(part is None for part in parts) or p.regressors.type.shape[1] or np.isnan(values).any():
-        return None
-    return compress((values - mu) / scale, loadings)
-
-
-def _as_partition(z: Any, regimes: Any, n: int, n_regimes: int) -> Any:
-    if isinstance(z, Variable):
-        source = unwrapped(z)
-        if source.owner and isinstance(source.owner.op, PartitionRV):
-            by_regime([None] * n_regimes, int(parameters(source)[2].data), "The list of kernels")
-        if regimes is not None or z.ndim != 1 or z.type.shape[0] not in (None, n):
-            raise ValueError(f"A symbolic z needs {n} labels, which carry their own regimes.")
-        return z
-    regimes = np.zeros(n, int) if regimes is None else np.asarray(regimes)
-    if regimes.shape != (n,) or not np.isin(regimes, np.arange(n_regimes)).all():
+def _sides(x: object, table: Table | None, shape: Sequence[int] | None) -> tuple[Side, Side | None]:
+    """The inputs and the outputs, labelled as the data is, or else as x is."""
+    rows = Side.of_rows(len(input_frame(x)), x)
+    if table is not None:
+        return table.row_side if table.indexed else rows, table.column_side
+    if shape is not None and (len(shape) < 2 or shape[-2] != rows.size):
         raise ValueError(
-            f"regimes needs a number from 0 to {n_regimes - 1} for each of {n} inputs."
+            f"x has {rows.size} inputs, but the data has shape {tuple(map(int, shape))}."
         )
-    codes = label_codes(z, pd.RangeIndex(n), "The partition")
-    labels = codes * n_regimes + regimes.astype(int)
-    if len(np.unique(labels)) > codes.max() + 1:
-        raise ValueError("Every input in a piece must have the same regime.")
-    return pt.constant(labels)
-
-
-def _as_loadings(loadings: Any, n_outputs: int | None) -> tuple[np.ndarray, np.ndarray]:
-    """Orthonormal columns, and their squared lengths."""
-    if loadings is None:
-        if n_outputs is None:
-            raise ValueError(
-                "Give the number of outputs through observed, shape, dims or loadings."
-            )
-        loadings = np.ones(n_outputs)
-    loadings = np.asarray(loadings.axes if isinstance(loadings, Basis) else loadings, float)
-    loadings = loadings.reshape(len(loadings), -1)
-    lengths = np.square(loadings).sum(axis=0)
-    unit = loadings / np.sqrt(np.where(lengths > 0, lengths, np.nan))
-    if n_outputs not in (None, len(unit)) or not np.allclose(
-        unit.T @ unit, np.eye(len(lengths)), atol=1e-6
-    ):
-        raise ValueError(
-            f"loadings needs a row per output and orthogonal columns, got {unit.shape}."
-        )
-    q, r = np.linalg.qr(unit)
-    return q * np.sign(r.diagonal()), lengths
+    return rows, None if shape is None else Side(int(shape[-1]), noun="output")
 
 
 class MultiOutputGP(pm.Continuous):
@@ -201,7 +85,8 @@ class MultiOutputGP(pm.Continuous):
         Of each output's own process within a piece.
     sigma : scalar, or one per regime
         The noise's standard deviation.
-    mu : tensor_like that broadcasts to (N, D), optional
+    mu : tensor_like that broadcasts to (N, D), or a function, optional
+        A function, such as a ``pm.gp.mean``, takes (n, P) inputs and returns (n,) or (n, D).
     scale : tensor_like of shape (D,), optional
         Each output's unit: the model is for ``(Y - mu) / scale``.
     cov_shared : pm.gp.cov kernel, or a list with one per regime, optional
@@ -222,6 +107,20 @@ class MultiOutputGP(pm.Continuous):
         default up to 1,000 of them. The second adds the variable ``{name}_unobserved``.
     solver : {"state_space", "dense"}, optional
         By default state space, wherever the kernels allow it.
+
+    See Also
+    --------
+    as_fit : Predictions, filled gaps and LOO from the model's posterior.
+
+    Examples
+    --------
+    >>> x, Y = np.arange(20.0), np.random.default_rng(0).normal(size=(20, 3))
+    >>> level, local = pm.gp.cov.WhiteNoise(2.0), 0.1 * pm.gp.cov.Matern32(1, 5.0)
+    >>> with pm.Model():
+    ...     y = pmg.MultiOutputGP("y", x, x >= 12, level, local, pm.HalfNormal("sd"), observed=Y)
+    ...     ahead = pmg.MultiOutputGP.conditional("ahead", y, [20, 21])
+    >>> ahead.type.shape
+    (2, 3)
     """
 
     rv_type, rv_op = MultiOutputGPRV, MultiOutputGPRV.rv_op
@@ -229,127 +128,118 @@ class MultiOutputGP(pm.Continuous):
     def __new__(
         cls,
         name: str,
-        *args: Any,
-        observed: Any = None,
+        x: object,
+        *args: object,
+        observed: object = None,
         gaps: str | None = None,
-        regressors: Any = None,
-        coefficient_sd: Any = 1.0,
+        regressors: object = None,
+        coefficient_sd: TensorLike = 1.0,
         **kwargs: Any,
-    ) -> Any:
+    ) -> TensorVariable:
         if gaps not in (None, "integrate", "sample"):
             raise ValueError(f"gaps must be None, 'integrate' or 'sample', got {gaps!r}.")
         model, dims = pm.modelcontext(None), kwargs.get("dims") or (None, None)
+        table = None
         if observed is not None and not isinstance(observed, Variable):
-            table = as_table(observed, ("input", "output"), vector=0).snapshot()
-            table = (
-                table
-                if isinstance(table.values, np.ndarray)
-                else as_table(np.asarray(table.values))
-            )
+            given = oriented(observed, *dims[-2:])
+            table = _in_memory(as_table(given, ("input", "output"), vector=0, name="observed"))
             scan, observed = table.scan, observation(table)
             kwargs["shape"] = table.shape
             if scan.gaps.nnz and (
                 gaps == "sample" or (not gaps and scan.count.sum() > INTEGRATED_BY_DEFAULT)
             ):
-                start = scan.mean[scan.gaps.indices]
-                kwargs["unobserved"] = register(Unobserved, f"{name}_unobserved", start)
+                reference = gap_reference(table)
+                kwargs["unobserved"] = register(Unobserved, f"{name}_unobserved", *reference)
         elif observed is not None:
             kwargs["shape"] = tuple(observed.shape.eval(mode="FAST_COMPILE"))
         elif "shape" not in kwargs and dims[-1] is not None:
             kwargs["shape"] = tuple(
                 int(model.dim_lengths[d].eval(mode="FAST_COMPILE")) for d in dims
             )
+        rows, columns = _sides(x, table, kwargs.get("shape"))
+        if table is None and columns and model.coords.get(dims[-1]) is not None:
+            columns = Side(columns.size, pd.Index(model.coords[dims[-1]]), dims[-1], "output")
+        unit, _ = read_loadings(kwargs.get("loadings"), columns)
+        columns = columns or Side(len(unit), noun="output")
         if regressors is not None:
-            design = np.asarray(as_table(regressors, ("input", "regressor"), 0).values, float)
-            unit, _ = _as_loadings(kwargs.get("loadings"), kwargs.get("shape", [None])[-1])
+            design = per_row_table(regressors, rows, "regressors")
             variance = np.square(coefficient_sd) * np.ones((design.shape[1], unit.shape[1] + 1))
+            if design.scan.gaps.nnz or not ((variance > 0) & (variance < np.inf)).all():
+                raise ValueError("regressors must have no gaps, and coefficient_sd be positive.")
             named = (model.name_for("regressor"), dims[-1]) if dims[-1] else None
             if named and named[0] not in model.dim_lengths:
                 model.add_coord(named[0], length=design.shape[1])
-            kwargs["trend"] = (
-                design,
-                register(Coefficients, f"{name}_coefficients", unit, variance, dims=named),
-            )
-        return super().__new__(cls, name, *args, observed=observed, **kwargs)
+            prior = register(Coefficients, f"{name}_coefficients", unit, variance, dims=named)
+            kwargs["trend"] = design, prior
+        rv = super().__new__(
+            cls, name, x, *args, observed=observed, sides=(rows, columns), **kwargs
+        )
+        return observed_through(rv, partial(_read_observed, rows=rows, columns=columns))
 
     @classmethod
     def dist(
         cls,
-        x: Any,
-        z: Any,
-        cov_level: Any,
-        cov_local: Any,
-        sigma: Any,
+        x: object,
+        z: object,
+        cov_level: Kernel,
+        cov_local: Kernels,
+        sigma: TensorLike | None,
         *,
-        mu: Any = 0.0,
-        scale: Any = 1.0,
-        cov_shared: Any = None,
-        loadings: Any = None,
-        amplitudes: Any = 1.0,
-        regimes: Any = None,
+        mu: Mean = 0.0,
+        scale: TensorLike = 1.0,
+        cov_shared: Kernels | None = None,
+        loadings: object = None,
+        amplitudes: TensorLike = 1.0,
+        regimes: object = None,
         solver: str | None = None,
-        trend: tuple[Any, Any] | None = None,
-        unobserved: Any = None,
+        trend: tuple[Table, TensorVariable] | None = None,
+        unobserved: TensorVariable | None = None,
+        sides: tuple[Side, Side] | None = None,
         **kwargs: Any,
-    ) -> Any:
+    ) -> TensorVariable:
         """The unnamed distribution. Give ``shape=(N, D)`` unless there are ``loadings``."""
-        x, shape = as_numbers(x), kwargs.get("shape")
-        unit, lengths = _as_loadings(loadings, None if shape is None else int(shape[-1]))
-        n, d = len(x), len(unit)
-        if shape is not None and (len(shape) < 2 or shape[-2] != n):
-            raise ValueError(f"x has {n} inputs, but the data has shape {tuple(map(int, shape))}.")
-        weights = pt.square(amplitudes) * np.tile(lengths, (3, 1))
-        covariance = covariance_graph(x, cov_local, cov_shared, sigma, weights, solver)
+        rows, columns = sides or _sides(x, None, kwargs.get("shape"))
+        unit, lengths = read_loadings(loadings, columns)
+        columns, frame = columns or Side(len(unit), noun="output"), input_frame(x, rows)
+        if isinstance(z, Variable) and not frame.index.equals(input_frame(x).index):
+            raise ValueError("With a symbolic z, x and the data need their rows in the same order.")
+        at, weights = as_numbers(frame), read_weights(amplitudes, lengths)
+        shape = kwargs.get("shape")
+        if shape is not None and shape[-2] != len(at):
+            raise ValueError(f"x has {len(at)} inputs, but the data has {shape[-2]} rows.")
+        covariance = covariance_graph(at, cov_local, cov_shared, sigma, weights, solver)
 
-        labels, centres = _as_partition(z, regimes, n, len(covariance.orders)), None
-        fixed = constant_value(labels)
+        labels = read_partition(z, regimes, rows, len(covariance.orders), columns.size)
+        fixed, centres = constant_value(labels), None
         if covariance.is_dense:
-            longest = n if fixed is None else np.unique(fixed, return_counts=True)[1].max()
+            longest = len(at) if fixed is None else np.unique(fixed, return_counts=True)[1].max()
             check_dense_size(int(longest), "a piece")
         if fixed is not None:
-            centres = piece_centres(x, covariance.order, fixed)
+            centres = piece_centres(at, covariance.order, fixed.astype(np.int64))
         elif not is_independent(cov_level):
-            padded, count = PieceCentres()(x, covariance.order, labels)
+            padded, count = PieceCentres()(at, covariance.order, labels)
             centres = padded[:count]
-        design, coefficients = trend or (np.empty((n, 0)), np.empty((0, d)))
-        if design.shape[0] != n or not np.isfinite(design).all():
-            raise ValueError(f"regressors needs finite values in a row for each of the {n} inputs.")
-        mu, scale = (v if isinstance(v, Variable) else np.asarray(v, float) for v in (mu, scale))
+        design, coefficients = trend or (None, np.empty((0, columns.size)))
         rest = Parameters(
-            labels,
-            level_graph(cov_level, centres),
-            unit,
-            mu + np.zeros((1, d)),
-            scale * np.ones(d),
-            design,
-            coefficients,
-            np.empty(0) if unobserved is None else unobserved,
+            labels=labels,
+            level=level_graph(cov_level, centres),
+            loadings=unit,
+            mu=read_mean(mu, at, rows, columns),
+            scale=read_scale(scale, columns),
+            regressors=np.array(design.values, float) if design else np.empty((len(at), 0)),
+            coefficients=coefficients,
+            unobserved=np.empty(0) if unobserved is None else unobserved,
         )
-        return super().dist([*covariance, *rest], **kwargs)
+        function = mu if callable(mu) else None
+        written = Definition(
+            frame, cov_level, cov_local, cov_shared, sigma, solver, function, design
+        )
+        return super().dist([written, *covariance, *rest], **kwargs)
 
-    def support_point(rv: Any, size: Any, *params: Any) -> Any:
+    def support_point(
+        rv: TensorVariable, size: TensorVariable, *params: TensorVariable
+    ) -> TensorVariable:
         """The mean."""
         return pt.full_like(rv, split(params)[1].mu)
 
-    def logp(value: Any, *params: Any) -> Any:
-        """The marginal log density of the whole table; -inf for an invalid covariance."""
-        covariance, p = split(params)
-        if value.ndim > 2:
-            return pt.vectorize(lambda v: MultiOutputGP.logp(v, *params), "(n,d)->()")(value)
-        (d, r), n = p.loadings.type.shape, covariance.x.type.shape[0]
-        if any(
-            got not in (None, wanted) for got, wanted in zip(value.type.shape, (n, d), strict=True)
-        ):
-            raise ValueError(f"Expected data of shape {(n, d)}, got {value.type.shape}.")
-        table, data = observed_table(value, vector=0), fixed_columns(p, value)
-        if table is not None and table.scan.gaps.nnz:
-            if p.unobserved.type.shape != (table.scan.gaps.nnz,):
-                return _integrated(covariance, p, np.asarray(table.values, float))
-            value = pt.as_tensor(np.nan_to_num(table.values), dtype="float64")
-            value = value[table.scan.gaps.nonzero()].set(p.unobserved)
-        if data is None:
-            residual = (refuse_gaps(value) - p.mean()) / p.scale
-            rotation = compact_rotation(constant_value(p.loadings))
-            data = rotate(residual, p.loadings, pt) if rotation is None else residual @ rotation
-        logp = MarginalLikelihood()(*covariance, p.labels, p.level, data, float(d - r))[0]
-        return logp - n * pt.log(p.scale).sum()
+    conditional = staticmethod(add_conditional)

@@ -2,50 +2,94 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from scipy.spatial import KDTree
 
 from pymc_geode import kernels
-from pymc_geode.tables.inputs import as_table, listed
+from pymc_geode.gp.calendars import DAY, elapsed_days
+from pymc_geode.tables.alignment import Side, listed
+from pymc_geode.tables.forms import as_array, from_other_frames
+from pymc_geode.tables.inputs import as_table, oriented
 
-DAY = pd.Timedelta(days=1)
 MAX_INPUTS = 2_000_000
 NEIGHBOURS = 8
+# Text in which the day cannot be taken for the month: the year is first, or the month is named.
+PLAIN_DATE = r"\s*\d{4}(?:$|[-/ Q]|\d{4}(?:$|T))|.*[A-Za-z]{3}.*\d{4}"
+ZONED_DATE = r".*\d:\d\d.*(?:Z|[-+]\d\d:?\d\d)$"
 
 
-def as_dates(x: Any) -> pd.DatetimeIndex | None:
-    """The inputs as dates, or None if they are not dates."""
-    if isinstance(x, pd.DataFrame) and x.shape[1] == 1:
-        x = x.iloc[:, 0]
-    if np.ndim(x) > 1:
-        return None
-    index = pd.Index(x if isinstance(x, pd.Index | pd.Series) else np.atleast_1d(x))
-    if isinstance(index, pd.PeriodIndex):
-        return index.to_timestamp()
-    dated = index.inferred_type in ("datetime64", "datetime", "date")
-    return pd.DatetimeIndex(index) if dated else None
+def _parsed(column: pd.Series) -> pd.Series:
+    """Text, and Python's dates and durations, as pandas's own types."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        column = pd.Series(np.asarray(column), column.index)
+    kind = pd.api.types.infer_dtype(column)
+    if kind == "string":
+        if not (plain := column.dropna().str.match(PLAIN_DATE)).all():
+            raise TypeError(
+                "x must hold numbers or dates, and text must be dates such as '2024-01-31'; got "
+                f"{listed(column.dropna()[~plain].to_numpy()[:1])}. Parse it with pd.to_datetime."
+            )
+        offsets = column.str[-6:].nunique() > 1 and column.str.match(ZONED_DATE).all()
+        return pd.to_datetime(column, format="mixed", utc=bool(offsets))
+    if kind in ("datetime", "date"):
+        return pd.to_datetime(column)
+    return column.infer_objects()
 
 
-def as_numbers(x: Any) -> np.ndarray:
-    """(N, P) floats. Dates count days from 1970, and durations count days."""
-    if (dates := as_dates(x)) is not None:
-        x = (dates - pd.Timestamp(0, tz="UTC" if dates.tz else None)) / DAY
-    elif getattr(getattr(x, "dtype", None), "kind", None) == "m":
-        x = pd.TimedeltaIndex(np.asarray(x)) / DAY
-    try:
-        table = as_table(np.atleast_1d(x) if np.ndim(x) == 0 else x, ("input", "dimension"), 0)
-    except TypeError as error:
-        raise TypeError(
-            f"x must hold numbers or dates; parse text with pd.to_datetime. {error}"
-        ) from None
-    if table.shape[0] > MAX_INPUTS:
+def input_frame(x: object, rows: Side | None = None) -> pd.DataFrame:
+    """A column for each dimension of the inputs, in the order of ``rows``."""
+    x = from_other_frames(oriented(x, rows.dim) if rows else x)[0]
+    if isinstance(x, xr.DataArray) and x.ndim == 1 and x.name in x.indexes:
+        x = x.indexes[x.name]
+    labelled = isinstance(x, pd.DataFrame | pd.Series | xr.DataArray) and x.ndim > 0
+    if isinstance(x, pd.DataFrame):
+        frame = x
+    elif isinstance(x, pd.Series | pd.Index):
+        frame = x.to_frame() if labelled else x.to_frame(index=False)
+    elif isinstance(x, xr.DataArray) and x.ndim in (1, 2):
+        frame = x.to_pandas() if x.ndim == 2 else x.to_series().to_frame()
+    elif isinstance(x, pd.api.extensions.ExtensionArray):
+        frame = pd.Series(x).to_frame()
+    elif (values := np.atleast_1d(as_array(x, "x"))).ndim <= 2:
+        frame = pd.DataFrame(values)
+    else:
+        raise ValueError(f"x needs one or two dimensions, got shape {values.shape}.")
+    if not 0 < len(frame) <= MAX_INPUTS:
         raise ValueError(
-            f"{table.shape[0]:,} inputs are past the limit of {MAX_INPUTS:,}. Thin them."
+            f"x holds {len(frame):,} inputs, and must hold from 1 to the limit of {MAX_INPUTS:,}."
         )
-    values = np.array(table.values, dtype=float, order="C")
+    if rows is not None:
+        if len(frame) < rows.size or (len(frame) > rows.size and not labelled):
+            raise ValueError(f"x has {len(frame)} inputs, but the data has {rows.size} rows.")
+        order = rows.order(frame.index if labelled else None, len(frame), "x")
+        frame = frame if order is None else frame.iloc[order]
+    if any(dtype.kind == "O" for dtype in frame.dtypes):
+        columns = [_parsed(column) for _, column in frame.items()]
+        frame = pd.concat(columns, axis=1).set_axis(frame.columns, axis=1)
+    return frame
+
+
+def dates_in(column: pd.Series | pd.Index) -> pd.DatetimeIndex | None:
+    """The dates, if that is what it holds. A period is dated by its start."""
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return pd.PeriodIndex(column).to_timestamp()
+    return pd.DatetimeIndex(column) if column.dtype.kind == "M" else None
+
+
+def as_numbers(x: object) -> np.ndarray:
+    """(N, P) floats. Dates count days from 1970, and durations count days."""
+    frame = input_frame(x)
+    values = np.empty(frame.shape)
+    for i, (_, column) in enumerate(frame.items()):
+        if (dates := dates_in(column)) is not None:
+            values[:, i] = elapsed_days(dates)
+        elif column.dtype.kind == "m":
+            values[:, i] = column / DAY
+        else:
+            values[:, i] = np.asarray(as_table(column, vector=0, name="x").values)[:, 0]
     if (bad := ~np.isfinite(values).all(axis=1)).any():
         raise ValueError(f"x is missing or infinite at position {listed(np.flatnonzero(bad))}.")
     return values
@@ -87,19 +131,15 @@ class Sites:
 
     def labels(self, marks: np.ndarray, regimes: int) -> np.ndarray:
         """Each input's label."""
-        labels = np.empty(len(self.of_input), np.int64)
-        kernels.gp.labels_from_marks(self.at, self.of_input, regimes, marks, labels)
-        return labels
+        return kernels.gp.labels_from_marks(self, regimes, marks)
 
     def read(self, labels: np.ndarray, regimes: int, sparsity: float) -> tuple[float, np.ndarray]:
         """The labels' log prior, and the sites' marks."""
-        logp, marks = np.empty(1), np.empty(len(self.at), np.int64)
-        kernels.gp.read_labels(self.at, self.of_input, regimes, sparsity, labels, logp, marks)
-        return logp[0], marks
+        logp, marks = kernels.gp.read_labels(self, regimes, sparsity, labels)
+        return float(logp), marks
 
 
 def piece_centres(x: np.ndarray, order: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """(K, P): the mean input of each piece, by rising label."""
-    centres, count = np.zeros(x.shape), np.zeros(1, np.int64)
-    kernels.gp.piece_centres(x, order, labels, centres, count)
-    return centres[: count[0]]
+    centres, count = kernels.gp.piece_centres(x, order, labels)
+    return centres[:count]

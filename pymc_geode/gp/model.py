@@ -1,11 +1,12 @@
-"""The PyMC model behind ``fit_gp``, with priors scaled to the data."""
+"""The PyMC model of the piecewise fit, with priors scaled to the data."""
 
 from collections.abc import Hashable
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
 
 from pymc_geode.gp.covariance import BUILT_IN, KernelTable
 from pymc_geode.gp.design import Design
@@ -17,7 +18,7 @@ KERNELS = {kernel.__name__.lower(): kernel for kernel in BUILT_IN}
 NOISE_FLOOR = 1e-4  # In deviations of each output. Without it, identical outputs have no posterior.
 
 
-def kernel_name(kernel: Any, role: str) -> str:
+def kernel_name(kernel: str | type, role: str) -> str:
     """A kernel's name, from that or from its ``pm.gp.cov`` class."""
     name = kernel.lower() if isinstance(kernel, str) else getattr(kernel, "__name__", "").lower()
     if name not in KERNELS or not (isinstance(kernel, str) or kernel is KERNELS[name]):
@@ -58,15 +59,20 @@ class Hyperparameters:
         if design.loadings.shape[1] > 1:
             self._add("loading_slope", np.array([1.0, 0, 0]), 1.0)
 
-    def _add(self, name: str, mean: Any, sd: float) -> None:
+    def _add(self, name: str, mean: float | np.ndarray, sd: float) -> None:
         self.slots[name] = len(self.mean) + np.arange(np.size(mean)).reshape(np.shape(mean))
-        self.labels += [f"{name}[{i}]" for i in range(len(mean))] if np.ndim(mean) else [name]
+        self.labels += [f"{name}[{i}]" for i in range(np.size(mean))] if np.ndim(mean) else [name]
         self.mean, self.sd = (
             np.append(self.mean, mean),
             np.append(self.sd, np.full(np.size(mean), sd)),
         )
 
-    def _exp_linear(self, theta: Any, factor: np.ndarray, *terms: tuple[str, Any, Any]) -> Any:
+    def _exp_linear(
+        self,
+        theta: TensorVariable,
+        factor: np.ndarray,
+        *terms: tuple[str, EllipsisType | tuple[slice, int], int | np.ndarray],
+    ) -> TensorVariable:
         """``factor`` times exp(power * hyperparameter) for each (name, where, power) that exists."""
         powers = np.zeros((*factor.shape, len(self.mean)))
         for name, where, power in terms:
@@ -77,10 +83,10 @@ class Hyperparameters:
                 )
         return factor * pt.exp(powers.reshape(-1, len(self.mean)) @ theta).reshape(factor.shape)
 
-    def arguments(self, theta: Any) -> dict[str, Any]:
+    def arguments(self, theta: TensorVariable) -> dict[str, object]:
         """The distribution's kernels and amplitudes."""
         design, slots = self.design, self.slots
-        local, shared, level = (KERNELS.get(name or "") for name in design.kernels)
+        shared, level = (KERNELS.get(name or "") for name in design.kernels[1:])
         sharing, dims = "shared_noise" in slots, design.x.shape[1]
         # Each loading's amplitudes follow its own deviations, tilted by learned slopes.
         size = np.log(design.loading_sd[0])
@@ -109,7 +115,7 @@ class Hyperparameters:
         table = (
             table / (1 + self.shortest * np.eye(6)[1] * table) + NOISE_FLOOR**2 * np.eye(6)[NOISE]
         )
-        kernels = KernelTable(local, shared if sharing else None, table)
+        kernels = KernelTable(KERNELS[design.kernels[0]], shared if sharing else None, table)
         return {
             "cov_level": cov_level,
             "cov_local": kernels,
@@ -139,10 +145,6 @@ def add_gp(design: Design, dims: tuple[Hashable, Hashable]) -> None:
         z = Partition("z", design.x, regimes=design.regimes, dims=dims[0])
     if design.regressors.shape[1]:
         arguments |= {"regressors": design.regressors, "coefficient_sd": design.coefficient_sd}
-    units: dict[str, Any] = {
-        "mu": design.offset,
-        "scale": design.scale,
-        "loadings": design.loadings,
-    }
-    data: dict[str, Any] = {"observed": design.table, "gaps": "sample", "dims": dims}
-    MultiOutputGP("y", design.x, z, **arguments, **units, **data)
+    units = {"mu": design.offset, "scale": design.scale, "loadings": design.loadings}
+    data = {"observed": design.panel.table, "gaps": "sample", "dims": dims}
+    MultiOutputGP("y", design.x, z, **arguments, **units, **data)  # type: ignore[arg-type]

@@ -26,15 +26,11 @@ class Likelihood:
 
     def sums(self, labels: np.ndarray, pieces: int) -> np.ndarray:
         """(pieces, 1 + 2 R), by rising label."""
-        sums = np.empty((pieces, 1 + 2 * self.covariance.weights.shape[1]))
-        kernels.gp.piece_sums(*self.covariance, labels, self.data, self.rest, sums)
-        return sums
+        return kernels.gp.piece_sums(self.covariance, labels, self.data, self.rest, pieces)
 
     def joined(self, sums: np.ndarray, level: np.ndarray) -> float:
         """The log likelihood, with this covariance for the levels."""
-        logp = np.empty(1)
-        kernels.gp.joined_pieces(self.covariance.weights, sums, level, logp)
-        return float(logp[0])
+        return float(kernels.gp.joined_pieces(self.covariance.weights, sums, level))
 
 
 class CutSampler:
@@ -77,7 +73,7 @@ class CutSampler:
         odds = np.log(rate / (1 - rate) * (1 - KEPT) / self.chance[listed])
         odds = np.append(np.where(held[listed], np.inf, odds), np.inf)
         places, chosen = self.places[np.append(listed, len(marks))], marks[listed]
-        given = *likelihood.covariance, likelihood.data, likelihood.rest, level_variance
+        given = likelihood.covariance, likelihood.data, likelihood.rest, level_variance
         kernels.gp.resample_cuts(rng, *given, places, odds, chosen)
         marks = marks.copy()
         marks[listed] = chosen
@@ -114,8 +110,8 @@ class CellSampler:
     ) -> np.ndarray:
         """The marks after that many."""
         sites, marks = self.sites, marks.copy()
-        given = *likelihood.covariance, likelihood.data, likelihood.rest, level_variance
-        places = sites.at, sites.of_input, sites.neighbours, self.sparsity
+        given = likelihood.covariance, likelihood.data, likelihood.rest, level_variance
+        places = sites, sites.neighbours, self.sparsity
         kernels.gp.move_cells(rng, *given, *places, count, marks)
         return marks
 
@@ -129,10 +125,18 @@ def annealed_cells(
     """
     (n, width), marks = columns.shape, np.where(np.arange(len(sites.at)), -1, 0)
     sampler, spread = CellSampler(sites, sparsity, 0), columns.var(axis=0).max()
-    no_kernels = np.zeros((n, 1)), np.arange(n), np.zeros((1, 2), int)
+    none = np.empty((0, 0, 0))
+    white = Covariance(
+        x=np.zeros((n, 1)),
+        order=np.arange(n),
+        orders=np.zeros((1, 2), int),
+        kernels=np.eye(6)[None, NOISE],
+        weights=np.ones((3, width)),
+        local=none,
+        shared=none,
+    )
     for noise in np.geomspace(max(n * spread / 60, 2), 2, ANNEALING_STAGES):
-        white = noise * np.eye(6)[None, NOISE], np.ones((3, width)), *np.empty((2, 0, 0, 0))
-        likelihood = Likelihood(Covariance(*no_kernels, *white), columns, 0)
+        likelihood = Likelihood(white._replace(kernels=noise * white.kernels), columns, 0)
         marks = sampler.steps(rng, marks, likelihood, spread, ANNEALING_STEPS)
     return marks
 
@@ -147,12 +151,12 @@ def local_moves(
     current: float | None = None,
 ) -> np.ndarray:
     """Metropolis steps under a log posterior of the marks, whose ``current`` value may be known."""
-    log_ratio = np.empty(1)
+    log_ratio = np.empty(())
     for _ in range(count):
         trial = marks.copy()
         kernels.gp.propose_marks(rng, sites.at, sites.neighbours, regimes, trial, log_ratio)
-        if log_ratio[0] > -np.inf:
+        if log_ratio > -np.inf:
             current, proposed = score(marks) if current is None else current, score(trial)
-            if -rng.exponential() < proposed - current + log_ratio[0]:
+            if -rng.exponential() < proposed - current + log_ratio:
                 marks, current = trial, proposed
     return marks

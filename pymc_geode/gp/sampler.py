@@ -1,11 +1,13 @@
 """Sampling a GP model from its mode, with NUTS's mass matrix started at the curvature there."""
 
 import copy
+import signal
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -20,7 +22,7 @@ from pymc_geode.gp.partition import EXPECTED_CHANGES, sparsity_for
 from pymc_geode.gp.step import LatentGibbs, PartitionGibbs
 from pymc_geode.modelling.interpreter import INTERPRETED
 from pymc_geode.modelling.steps import Point
-from pymc_geode.runtime import n_threads, progress, serial_blas
+from pymc_geode.runtime import progress, serial_blas
 
 TUNE = 300
 ROUNDS = 12  # Of Gibbs sweeps and then an ascent.
@@ -89,7 +91,7 @@ class Mode:
 def _first_point(design: Design) -> Point:
     point, gaps = {"theta": Hyperparameters(design).mean}, np.isnan(design.values)
     if gaps.any():
-        point["y_unobserved"] = interpolated(design.x, design.table.values)[gaps]
+        point["y_unobserved"] = interpolated(design.x, design.panel.values)[gaps]
     if design.regressors.shape[1]:
         point["y_coefficients"] = np.zeros((design.regressors.shape[1], gaps.shape[1]))
     return point
@@ -168,25 +170,50 @@ def find_modes(
             base = Mode(design, build(design), starts[0])
             rival = _rivals(base, starts[0], rng)
             # By chance, the evidence moves with each draw of the gaps and with each search.
-            chance = np.sqrt(design.table.scan.gaps.nnz) + modes[0].evidence - modes[-1].evidence
+            chance = (
+                np.sqrt(design.panel.table.scan.gaps.nnz) + modes[0].evidence - modes[-1].evidence
+            )
             better = rival.evidence > modes[0].evidence + REGIME_EVIDENCE + chance
             if regimes or (better and len(np.unique(rival.point["z"] % 2)) == 2):
                 modes = [rival, *(base.climbed(start, rng) for start in starts[1:])]
     return (modes * chains)[:chains]
 
 
+class _Interrupt(BaseException):
+    """Ctrl-C in a form that ``pm.sample`` does not catch. It would return the draws so far."""
+
+
+@contextmanager
+def _interrupts_raised() -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise _Interrupt
+
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if usual := usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except _Interrupt:
+        raise KeyboardInterrupt from None
+    finally:
+        if usual:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def sample_from_modes(
     modes: list[Mode],
     draws: int,
     tune: int | None,
-    cores: int | None,
     rng: np.random.Generator,
     progressbar: bool,
 ) -> xr.DataTree:
-    """``pm.sample`` with NUTS and our steps. Each chain starts at a random point near its mode."""
+    """``pm.sample`` with NUTS and our steps. Each chain starts at a random point near its mode.
+
+    The chains run in turn: further processes would import the caller's script again.
+    """
     mode, chains = modes[0], len(modes)
-    centre, cores = mode.point["theta"], cores or min(chains, n_threads())
-    starts: Any = [
+    centre = mode.point["theta"]
+    starts = [
         m.point
         | {"theta": rng.multivariate_normal(m.point["theta"], m.covariance, method="cholesky")}
         for m in modes
@@ -202,16 +229,17 @@ def sample_from_modes(
             "model": mode.model,
         }
         nuts = pm.NUTS(mode.theta, potential=mass, step_scale=1.0, target_accept=0.85, **options)
-        return pm.sample(
-            draws,
-            tune=TUNE if tune is None else tune,
-            chains=chains,
-            cores=cores,
-            step=[*mode.steps, nuts],
-            initvals=starts,
-            random_seed=rng,
-            progressbar=progressbar,
-            quiet=not progressbar,
-            compute_convergence_checks=False,
-            model=mode.model,
-        )
+        with _interrupts_raised():
+            return pm.sample(
+                draws,
+                tune=TUNE if tune is None else tune,
+                chains=chains,
+                cores=1,
+                step=[*mode.steps, nuts],
+                initvals=starts,
+                random_seed=rng,
+                progressbar=progressbar,
+                quiet=not progressbar,
+                compute_convergence_checks=False,
+                model=mode.model,
+            )

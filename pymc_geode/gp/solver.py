@@ -2,41 +2,45 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
+from pytensor.tensor import TensorVariable
+from scipy.sparse.linalg import LinearOperator, cg
 
 from pymc_geode import kernels
 
 # Columns of `kernels`, which holds a variance, a rate and a white variance for each of two kernels.
-LOCAL_VARIANCE, NOISE, SHARED_VARIANCE, SHARED_WHITE = 0, 2, 3, 5
+LOCAL_VARIANCE, LOCAL_RATE, NOISE, SHARED_VARIANCE, SHARED_RATE, SHARED_WHITE = range(6)
+LEVEL_WEIGHT, SMOOTH_WEIGHT, WHITE_WEIGHT = range(3)  # Rows of `weights`.
 MAX_ROTATED = 256
 
 
-class Covariance(NamedTuple):
-    """The covariance within pieces, as ``kernels/covariance.h`` describes it."""
+class Covariance[T: (np.ndarray, TensorVariable)](NamedTuple):
+    """The covariance within pieces: the record of that name in ``kernels/covariance.h``."""
 
-    x: Any
-    order: Any
-    orders: Any
-    kernels: Any
-    weights: Any
-    local: Any
-    shared: Any
+    x: T
+    order: T
+    orders: T
+    kernels: T
+    weights: T
+    local: T
+    shared: T
 
     @property
     def is_dense(self) -> bool:
         """Whether built-in kernels go to the dense solver."""
         return self.x.shape[1] > 1 or self.orders.min() < 0
 
-    def without(self, parameters: Any) -> "Covariance":
+    def without(self, parameters: int | list[int]) -> "Covariance[T]":
         """With some of each regime's parameters at zero."""
         kernels = self.kernels.copy()
         kernels[:, parameters] = 0
         return self._replace(kernels=kernels)
 
 
-def rotate(residual: Any, loadings: Any, xp: Any = np) -> Any:
+def rotate[T: (np.ndarray, TensorVariable)](residual: T, loadings: T, xp: ModuleType = np) -> T:
     """The shared columns, then the residual with those directions taken out."""
     shared = residual @ loadings
     return xp.concatenate([shared, residual - shared @ loadings.T], axis=1)
@@ -75,7 +79,7 @@ class Solver:
     Inputs outside ``observed`` take part only to be predicted.
     """
 
-    covariance: Covariance
+    covariance: Covariance[np.ndarray]
     labels: np.ndarray  # (N,)
     level: np.ndarray  # (K, K), or (1, 1) for independent levels
     loadings: np.ndarray  # (D, R), orthonormal
@@ -95,8 +99,9 @@ class Solver:
     def _smooth(self, data: np.ndarray, weights: np.ndarray, variance: bool = False) -> Smoothed:
         if self.observed is not None:
             data = np.where(self.observed[:, None], data, np.nan)
-        out = Smoothed._make([*np.zeros((3, *data.shape)), np.zeros(data.shape if variance else 0)])
-        if kernels.gp.smooth(*self.covariance._replace(weights=weights), self.labels, data, *out):
+        variances = np.zeros((len(data) * variance, data.shape[1]))
+        out = Smoothed._make([*np.zeros((3, *data.shape)), variances])
+        if kernels.gp.smooth(self.covariance._replace(weights=weights), self.labels, data, *out):
             raise np.linalg.LinAlgError("The GP's covariance is not positive definite.")
         return out
 
@@ -119,17 +124,17 @@ class Solver:
     def level_gain(self) -> np.ndarray:
         """(R, K, K): (level + A^-1)^-1 with A = diag(1'P1); (R, K) if the levels are independent."""
         precision = self._by_piece(self._ones.solved).T
-        prior = self.covariance.weights[0, :, None, None] * self.level
+        prior = self.covariance.weights[LEVEL_WEIGHT, :, None, None] * self.level
         if len(self.level) == 1:
             return precision / (1 + precision * prior[:, 0])
         both = np.sqrt(precision[:, :, None] * precision[:, None, :])
         return both * np.linalg.inv(np.eye(len(self.level)) + both * prior)
 
     def predict_levels(
-        self, pull: np.ndarray, cross: np.ndarray, own: Any
+        self, pull: np.ndarray, cross: np.ndarray, own: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Mean and variance (n, R) of levels with prior variance ``own``, and ``cross`` (n, K)."""
-        weight = self.covariance.weights[0]
+        weight = self.covariance.weights[LEVEL_WEIGHT]
         explained = np.einsum(
             "nk,rkl,nl->nr", cross, self.level_gain, cross, optimize=len(cross) > 16
         )
@@ -145,9 +150,10 @@ class Solver:
         found, ones, weight = (
             self._smooth(data, self.covariance.weights, variance),
             self._ones,
-            self.covariance.weights[0],
+            self.covariance.weights[LEVEL_WEIGHT],
         )
-        alone = self._by_piece(found.solved) / self._by_piece(ones.solved)
+        # Each piece's own estimate of its level. One without data has none, and no gain either.
+        alone = self._by_piece(found.solved) / np.maximum(self._by_piece(ones.solved), 1e-300)
         if len(self.level) == 1:
             prior, pull = weight * self.level[0], self.level_gain.T * alone
             levels, spread = prior * pull, prior * (1 - prior * self.level_gain.T)
@@ -181,13 +187,11 @@ class Solver:
         self, rng: np.random.Generator, covariance: Covariance, width: int
     ) -> tuple[np.ndarray, np.ndarray]:
         n, n_shared = len(self.labels), covariance.weights.shape[1]
-        draws, levels = np.empty((n, width)), np.empty((n, n_shared))
         noise = (
             rng.standard_normal((n, width)),
             rng.standard_normal((self.piece.max() + 1, n_shared)),
         )
-        kernels.gp.simulate(*covariance, self.labels, self.level, *noise, draws, levels)
-        return draws, levels
+        return kernels.gp.simulate(covariance, self.labels, self.level, *noise)
 
     def draw_local(self, rng: np.random.Generator, width: int, noisy: bool = True) -> np.ndarray:
         """Prior draws of the local process, with its noise or without."""
@@ -222,6 +226,39 @@ class Solver:
             prior + self.smooth_local(np.where(gaps, np.nan, residual[:, columns] - prior)).mean
         )[gaps]
 
+    def draw_prior(self, rng: np.random.Generator, noisy: bool = True) -> np.ndarray:
+        """(N, D) a prior draw of the whole GP."""
+        shared = self.draw_shared_prior(rng)[0] @ self.loadings.T
+        return shared + self.draw_local(rng, len(self.loadings), noisy)
+
+    def draw_gaps_afresh(self, rng: np.random.Generator, residual: np.ndarray) -> np.ndarray:
+        """An exact draw of the entries that are NaN, in row order, that needs no earlier one.
+
+        The gaps of a prior draw are moved to their conditional mean given its misfit to the data,
+        which is where the precision times the completed misfit is zero.
+        """
+        prior, gaps = self.draw_prior(rng), np.isnan(residual)
+
+        def precision(values: np.ndarray) -> np.ndarray:
+            table = np.zeros(gaps.shape)
+            table[gaps] = values
+            return self.smooth(table)[0].solved[gaps]
+
+        pull, count = self.smooth(np.nan_to_num(residual - prior))[0].solved[gaps], gaps.sum()
+        operator = LinearOperator((count, count), precision, dtype=float)
+        return prior[gaps] - cg(operator, pull, rtol=1e-8)[0]
+
+    def draw_unobserved(
+        self, rng: np.random.Generator, residual: np.ndarray, noisy: bool
+    ) -> np.ndarray:
+        """A joint draw at the inputs that are not observed, given complete data at the others."""
+        assert self.observed is not None
+        prior = self.draw_prior(rng, noisy=False)
+        seen = prior + np.sqrt(self.noise) * rng.standard_normal(prior.shape)
+        misfit = np.zeros(prior.shape)
+        misfit[self.observed] = residual - seen[self.observed]
+        return ((seen if noisy else prior) + self.smooth(misfit)[0].mean)[~self.observed]
+
     def draw_functions(
         self, rng: np.random.Generator, residual: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -235,9 +272,7 @@ class Solver:
         self, rng: np.random.Generator, residual: np.ndarray, variance: float
     ) -> np.ndarray:
         """A draw of the whole GP, seen through more noise of this variance."""
-        prior = self.draw_shared_prior(rng)[0] @ self.loadings.T + self.draw_local(
-            rng, residual.shape[1]
-        )
+        prior = self.draw_prior(rng)
         left = residual - np.sqrt(variance) * rng.standard_normal(residual.shape)
         noisier = self.covariance._replace(
             kernels=self.covariance.kernels + variance * np.eye(6)[NOISE]

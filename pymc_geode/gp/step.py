@@ -1,16 +1,15 @@
 """The GP's steps: ``PartitionGibbs`` for the partition, and ``LatentGibbs`` for the linear parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import graph_replace
 
-from pymc_geode.gp.distribution import MultiOutputGPRV, Parameters, fixed_columns, split
+from pymc_geode.gp.density import MultiOutputGPRV, Parameters, fixed_columns, split
 from pymc_geode.gp.locations import Sites
 from pymc_geode.gp.moves import CellSampler, CutSampler, Likelihood, local_moves
 from pymc_geode.gp.partition import PartitionRV
@@ -44,7 +43,9 @@ def is_gp(model: pm.Model, variable: Variable) -> bool:
 class GPState:
     """A GP's arrays at a sampler's point."""
 
-    def __init__(self, model: pm.Model, gp: Variable, data: Variable, **replaced: Any) -> None:
+    def __init__(
+        self, model: pm.Model, gp: Variable, data: Variable, **replaced: np.ndarray
+    ) -> None:
         covariance, p = split(parameters(gp))
         table = observed_table(data, vector=0)
         self.gaps = table.scan.gaps.toarray() if table and table.scan.gaps.nnz else None
@@ -128,7 +129,11 @@ class CollapsedBlock(PartitionBlock):
         return marks
 
     def _corrected_move(
-        self, rng: np.random.Generator, marks: np.ndarray, likelihood: Likelihood, level: Any
+        self,
+        rng: np.random.Generator,
+        marks: np.ndarray,
+        likelihood: Likelihood,
+        level: Callable[[np.ndarray], list[np.ndarray]],
     ) -> np.ndarray:
         """Propose as if the levels were independent, and accept each stretch by what that left out."""
 
@@ -177,7 +182,7 @@ def _collapsible(model: pm.Model, z: Variable, children: Sequence[Variable]) -> 
     sites, site_of = (param.data for param in parameters(z)[:2])
     return (
         p.labels is z
-        and z not in parents(model, [*covariance, *p[2:]])
+        and z not in parents(model, [*covariance, *p._replace(labels=p.scale, level=p.scale)])
         and np.array_equal(np.argsort(site_of, kind="stable"), covariance.order.data)
         | (sites.shape[1] > 1)
         and (table is None or p.unobserved.type.shape == (table.scan.gaps.nnz,))
@@ -193,13 +198,12 @@ class PartitionGibbs(Gibbs):
     Its arguments are those of :class:`GeodeGibbs`.
     """
 
-    name = "partition_gibbs"
     claims = (PartitionRV,)
 
     @staticmethod
-    def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[Any]:
+    def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[Block]:
         """One block per partition."""
-        blocks = []
+        blocks: list[Block] = []
         for z in variables:
             if isinstance(z.owner.op, PartitionRV):
                 children = dependents(model, [z])
@@ -268,11 +272,10 @@ class LatentGibbs(Gibbs):
     where conjugacy does not hold. Its arguments are those of :class:`GeodeGibbs`.
     """
 
-    name = "latent_gibbs"
     claims = (UnobservedRV, CoefficientsRV, MultiOutputGPRV)
 
     @staticmethod
-    def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[Any]:
+    def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[Block]:
         """The exact updates that each GP in the model allows."""
         blocks: list[Block] = []
         for gp in model.basic_RVs:

@@ -16,16 +16,17 @@ enum { LEVEL_WEIGHT, SMOOTH_WEIGHT, WHITE_WEIGHT };
 
 enum { EXP_QUAD = 4 };
 
-/* As Python's Covariance. With `local` matrices, the variances multiply those. Otherwise the kernels
- * are built in, by order: 0 for none; 1, 2, 3 for Matern 1/2, 3/2, 5/2; or EXP_QUAD. Negated orders
- * ask for the dense solver. */
-typedef struct {
-    Reals x;             /* (N, P) */
-    Ints order;          /* (N) the inputs by rising x */
-    Ints orders;         /* (regimes, 2) */
-    Reals kernels;       /* (regimes, PARAMETERS) */
-    Reals weights;       /* (3, R) */
-    Reals local, shared; /* (regimes, N, N) each, or empty */
+/* With `local` matrices, the variances multiply those. Otherwise the kernels are built in, by order:
+ * 0 for none; 1, 2, 3 for Matern 1/2, 3/2, 5/2; or EXP_QUAD. Negated orders ask for the dense
+ * solver. A kernel that takes one starts with CHECK_COVARIANCE. */
+RECORD {
+    Reals(n, p) x;
+    Ints(n) order BELOW(n); /* the inputs by rising x */
+    Ints(regimes, 2) orders WITHIN(-4, 5);
+    Reals(regimes, 6) kernels; /* PARAMETERS for each regime */
+    Reals(3, r) weights;
+    Reals(locals, local_n, local_n) local; /* (regimes, n, n), or empty */
+    Reals(shareds, shared_n, shared_n) shared;
 } Covariance;
 
 typedef struct {
@@ -39,6 +40,20 @@ INLINE int is_dense(const Covariance *c) {
     FOR(i, 2 * c->orders.rows) dense |= c->orders.at[i] < 0;
     return dense;
 }
+
+static int is_well_formed(const Covariance *c) {
+    Index n = c->x.rows, regimes = c->kernels.rows;
+    int sound = regimes > 0 && c->x.columns > 0 && (c->local.rows || !c->shared.rows);
+    sound &= !c->local.rows || (c->local.rows == regimes && c->local.columns == n);
+    sound &= !c->shared.rows || (c->shared.rows == regimes && c->shared.columns == n);
+    FOR(i, 2 * regimes) sound &= is_dense(c) ? c->orders.at[i] <= 0 : c->orders.at[i] < EXP_QUAD;
+    return sound;
+}
+
+/* `columns` is the width of the rotated data. */
+#define CHECK_COVARIANCE(c, columns)                                                               \
+    REQUIRE(is_well_formed(&c), "Each regime needs kernels over all of the GP's inputs.");         \
+    REQUIRE(n_shared(&c) <= (columns), "There are amplitudes for more loadings than outputs.")
 
 INLINE double weight_of(const Covariance *c, Index kind, Index column) {
     return column < n_shared(c) ? c->weights.at[kind * n_shared(c) + column] : 0;
@@ -80,24 +95,38 @@ typedef struct {
     Index count, longest;
 } Pieces;
 
-/* The pieces by rising label. A label's remainder is its regime; negative labels are left out. */
-static Pieces find_pieces(Scratch *scratch, Ints order, Ints labels, Index regimes) {
-    Index n = labels.rows, top = 0;
-    FOR(i, n) top = larger(top, labels.at[i]);
-    Index *next = NEW(Index, top + 1), *members = NEW(Index, n), filled = 0;
-    Pieces pieces = {NEW(Piece, smaller(n, top + 1)), 0, 0};
-    if (scratch->failed) return pieces;
-    FOR(i, n)
-        if (labels.at[i] >= 0) next[labels.at[i]]++;
-    FOR(label, top + 1)
-        if (next[label]) {
-            Index size = next[label];
-            pieces.at[pieces.count++] = (Piece){members + filled, size, label % regimes};
-            pieces.longest = larger(pieces.longest, size);
-            next[label] = filled, filled += size;
-        }
-    FOR(i, n)
-        if (labels.at[order.at[i]] >= 0) members[next[labels.at[order.at[i]]]++] = order.at[i];
+typedef struct {
+    Index label, place;
+} Labelled;
+
+static int by_label(const void *first, const void *second) {
+    const Labelled *a = (const Labelled *)first, *b = (const Labelled *)second;
+    return a->label != b->label ? (a->label < b->label ? -1 : 1) : a->place < b->place ? -1 : 1;
+}
+
+/* The pieces among the inputs in `order`, by rising label. A label is any integer, and its
+ * remainder is its regime. */
+static Pieces find_pieces(Scratch *scratch, Ints order, const Index *labels, Index regimes) {
+    Index n = order.rows, count = n > 0, *members = (Index *)order.at;
+    int sorted = 1; /* As on a line, where pieces are intervals. */
+    FOR(i, n - 1) sorted &= labels[members[i]] <= labels[members[i + 1]];
+    if (!sorted) {
+        Labelled *entries = NEW(Labelled, n);
+        members = NEW(Index, n);
+        if (scratch->failed) return (Pieces){NULL, 0, 0};
+        FOR(i, n) entries[i] = (Labelled){labels[order.at[i]], i};
+        qsort(entries, n, sizeof(Labelled), by_label);
+        FOR(i, n) members[i] = order.at[entries[i].place];
+    }
+    FOR(i, n - 1) count += labels[members[i]] != labels[members[i + 1]];
+    Pieces pieces = {NEW(Piece, count), 0, 0};
+    for (Index first = 0, end = 0; first < n && !scratch->failed; first = end) {
+        Index label = labels[members[first]];
+        while (end < n && labels[members[end]] == label) end++;
+        Index regime = (label % regimes + regimes) % regimes;
+        pieces.at[pieces.count++] = (Piece){members + first, end - first, regime};
+        pieces.longest = larger(pieces.longest, end - first);
+    }
     return pieces;
 }
 

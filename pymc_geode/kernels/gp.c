@@ -1,6 +1,8 @@
-/* The piecewise multi-output GP: its marginal likelihood, draws and conditionals. Each kernel's
- * first seven parameters are a Covariance, and `data` is rotated as covariance.h describes. */
+/* The piecewise multi-output GP: its marginal likelihood, draws and conditionals. `data` is
+ * rotated as covariance.h describes. */
 #include "solver.h"
+
+#define LEVELS_NEEDED "The levels' covariance needs a row for each piece."
 
 static void sum_pieces(Solver *solver, Pieces pieces, Reals data, double rest, double *sums) {
     Index stride = 1 + 2 * n_shared(solver->c);
@@ -13,18 +15,19 @@ static void sum_pieces(Solver *solver, Pieces pieces, Reals data, double rest, d
  *
  * Through the blocks, the gradient is that of the density given the levels, averaged over their
  * posterior: so each piece runs once more, on y - mean and on sd times ones. */
-KERNEL marginal_likelihood(Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
-                           Reals local, Reals shared, Ints labels, Reals level, Reals data,
-                           double rest, RealsOut logp, RealsOut by_kernel, RealsOut by_weight,
-                           RealsOut by_local, RealsOut by_shared, RealsOut by_level,
-                           RealsOut solved) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
-    Index R = n_shared(&c);
+KERNEL marginal_likelihood(Covariance c, Ints(n) labels, Reals(k, k) level, Reals(n, d) data,
+                           double rest, RealsOut() logp, RealsOut(regimes, 6) by_kernel,
+                           RealsOut(3, r) by_weight, RealsOut(locals, local_n, local_n) by_local,
+                           RealsOut(shareds, shared_n, shared_n) by_shared, RealsOut(k, k) by_level,
+                           RealsOut(n, d) solved) {
+    CHECK_COVARIANCE(c, data.columns);
     *logp.at = -INFINITY;
-    if (!is_valid(&c) || labels.rows != order.rows || data.rows != order.rows) return 0;
+    if (!is_valid(&c)) return 0;
     SCRATCH;
-    Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
-    Index K = pieces.count;
+    Pieces pieces = find_pieces(scratch, c.order, labels.at, c.kernels.rows);
+    if (scratch->failed) return NO_MEMORY;
+    REQUIRE(level.rows == 1 || level.rows == pieces.count, LEVELS_NEEDED);
+    Index K = pieces.count, R = n_shared(&c);
     Solver solver = new_solver(scratch, &c, pieces.longest, data.columns, GRADIENT);
     double *sums = NEW(double, K * (1 + 2 * R)), *work = NEW(double, level.rows *(level.rows + 2));
     Levels levels = {NEW(double, K *R), NEW(double, K *R), by_level.at, by_weight.at};
@@ -43,11 +46,13 @@ KERNEL marginal_likelihood(Reals x, Ints order, Ints orders, Reals kernels, Real
 }
 
 /* sums (pieces, 1 + 2 R), as prefix_sums gives them. */
-KERNEL piece_sums(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, Reals local,
-                  Reals shared, Ints labels, Reals data, double rest, RealsOut sums) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
+KERNEL piece_sums(Covariance c, Ints(n) labels, Reals(n, d) data, double rest, Index count,
+                  RealsOut(count, 2 * r + 1) sums) {
+    CHECK_COVARIANCE(c, data.columns);
     SCRATCH;
-    Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
+    Pieces pieces = find_pieces(scratch, c.order, labels.at, c.kernels.rows);
+    if (scratch->failed) return NO_MEMORY;
+    REQUIRE(pieces.count == count, "The labels name another number of pieces.");
     Solver solver = new_solver(scratch, &c, pieces.longest, data.columns, SUMS);
     if (scratch->failed) return NO_MEMORY;
     sum_pieces(&solver, pieces, data, rest, sums.at);
@@ -55,7 +60,8 @@ KERNEL piece_sums(Reals x, Ints order, Ints orders, Reals kernels, Reals weights
 }
 
 /* The log marginal likelihood from the pieces' sums. */
-KERNEL joined_pieces(Reals weights, Reals sums, Reals level, RealsOut logp) {
+KERNEL joined_pieces(Reals(3, r) weights, Reals(count, 2 * r + 1) sums, Reals(k, k) level,
+                     RealsOut() logp) {
     Covariance c = {0};
     c.weights = weights;
     SCRATCH;
@@ -67,13 +73,15 @@ KERNEL joined_pieces(Reals weights, Reals sums, Reals level, RealsOut logp) {
 
 /* From standard normals, a draw of every column without its levels, and of the levels at each
  * input (N, R). NaN where a covariance is not positive definite. */
-KERNEL simulate(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, Reals local,
-                Reals shared, Ints labels, Reals level, Reals noise, Reals level_noise,
-                RealsOut draws, RealsOut levels) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
+KERNEL simulate(Covariance c, Ints(n) labels, Reals(k, k) level, Reals(n, d) noise,
+                Reals(most, r) level_noise, RealsOut(n, d) draws, RealsOut(n, r) levels) {
+    CHECK_COVARIANCE(c, noise.columns);
     Index R = n_shared(&c), joint = level.rows;
     SCRATCH;
-    Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
+    Pieces pieces = find_pieces(scratch, c.order, labels.at, c.kernels.rows);
+    if (scratch->failed) return NO_MEMORY;
+    REQUIRE(level.rows == 1 || level.rows == pieces.count, LEVELS_NEEDED);
+    REQUIRE(level_noise.rows >= pieces.count, "`level_noise` needs a row for each piece.");
     Solver solver = new_solver(scratch, &c, pieces.longest, 0, SUMS);
     double *factor = NEW(double, joint *joint);
     if (scratch->failed) return NO_MEMORY;
@@ -101,13 +109,13 @@ KERNEL simulate(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, 
 
 /* Condition each column, with its levels at zero, on its entries that are not NaN. See Smoothed;
  * `variance` may be empty. Returns 1 if a covariance is not positive definite. */
-KERNEL smooth(Reals x, Ints order, Ints orders, Reals kernels, Reals weights, Reals local,
-              Reals shared, Ints labels, Reals data, RealsOut solved, RealsOut mean,
-              RealsOut local_mean, RealsOut variance) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
+KERNEL smooth(Covariance c, Ints(n) labels, Reals(n, d) data, RealsOut(n, d) solved,
+              RealsOut(n, d) mean, RealsOut(n, d) local_mean, RealsOut(wanted, d) variance) {
+    CHECK_COVARIANCE(c, data.columns);
+    REQUIRE(!variance.rows || variance.rows == data.rows, "`variance` needs a row per input.");
     Smoothed out = {solved.at, mean.at, local_mean.at, variance.rows ? variance.at : NULL};
     SCRATCH;
-    Pieces pieces = find_pieces(scratch, order, labels, kernels.rows);
+    Pieces pieces = find_pieces(scratch, c.order, labels.at, c.kernels.rows);
     Solver solver = new_solver(scratch, &c, pieces.longest, 0, SMOOTH);
     if (scratch->failed) return NO_MEMORY;
     FOR(k, pieces.count) {

@@ -60,7 +60,7 @@ static double propose(Random rng, Reals sites, Ints neighbours, Index regimes, I
         marks[site] = kind ? -1 : below(rng, regimes);
         return kind ? -log((off + 1.0) * regimes / on) : log(off * regimes / (on + 1.0));
     }
-    int far = uniform(rng) < 0.2, mutual = far;
+    int far = uniform(rng) < 0.2 || !k, mutual = far;
     Index target =
         far ? pick_site(rng, marks, fixed, off, 0) : neighbours.at[site * k + below(rng, k)];
     FOR(j, k) mutual |= neighbours.at[target * k + j] == site;
@@ -69,38 +69,48 @@ static double propose(Random rng, Reals sites, Ints neighbours, Index regimes, I
     return 0;
 }
 
-KERNEL propose_marks(Random rng, Reals sites, Ints neighbours, Index regimes, IntsOut marks,
-                     RealsOut log_ratio) {
+/* Whether every mark is -1 or a regime, with a site marked: on a line, the first. */
+static int are_marks(const Index *marks, Reals sites, Index regimes) {
+    int sound = 1, any = 0;
+    FOR(s, sites.rows) sound &= marks[s] >= -1 && marks[s] < regimes, any |= marks[s] >= 0;
+    return sound && any && (sites.columns > 1 || marks[0] >= 0);
+}
+
+KERNEL propose_marks(Random rng, Reals(l, q) sites, Ints(l, k) neighbours BELOW(l), Index regimes,
+                     IntsOut(l) marks, RealsOut() log_ratio) {
+    REQUIRE(are_marks(marks.at, sites, regimes), "`marks` describes no partition.");
     *log_ratio.at = propose(rng, sites, neighbours, regimes, marks.at);
     return 0;
 }
 
-/* Set scores[centre] to the log density of each cell whose inputs' labels are not negative. */
-static int score_cells(Solver *solver, Reals data, double rest, double level_variance, Ints labels,
-                       double *sums, double *scores) {
+/* Set scores[centre] to the log density of each cell among some inputs. */
+static int score_cells(Solver *solver, Reals data, double rest, double level_variance, Ints inputs,
+                       const Index *labels, double *sums, double *scores) {
     const Covariance *c = solver->c;
     SCRATCH;
-    Pieces cells = find_pieces(scratch, c->order, labels, c->kernels.rows);
+    Pieces cells = find_pieces(scratch, inputs, labels, c->kernels.rows);
     if (scratch->failed) return NO_MEMORY;
     FOR(k, cells.count) {
         prefix_sums(solver, data, rest, cells.at[k], &cells.at[k].n, 1, sums);
-        scores[labels.at[*cells.at[k].members] / c->kernels.rows] =
+        scores[labels[*cells.at[k].members] / c->kernels.rows] =
             *sums + independent_levels(c, sums, level_variance);
     }
     return 0;
 }
 
 /* `count` Metropolis steps on cells with independent levels. Each scores the cells that it alters. */
-KERNEL move_cells(Random rng, Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
-                  Reals local, Reals shared, Reals data, double rest, double level_variance,
-                  Reals sites, Ints site_of, Ints neighbours, double sparsity, Index count,
-                  IntsOut marks) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
-    Index L = sites.rows, N = order.rows, regimes = kernels.rows;
+KERNEL move_cells(Random rng, Covariance c, Reals(n, d) data, double rest, double level_variance,
+                  Sites places, Ints(l, k) neighbours BELOW(l), double sparsity, Index count,
+                  IntsOut(l) marks) {
+    Reals sites = places.at;
+    Index L = sites.rows, N = c.order.rows, regimes = c.kernels.rows;
+    CHECK_COVARIANCE(c, data.columns);
+    REQUIRE(sites.columns > 1 && are_marks(marks.at, sites, regimes), "`marks` describes no cells.");
     SCRATCH;
     Solver solver = new_solver(scratch, &c, N, data.columns, SUMS);
     Index *trial = NEW(Index, L), *now = NEW(Index, L), *next = NEW(Index, L);
     Index *centres = NEW(Index, L), *altered = NEW(Index, L), *wanted = NEW(Index, N);
+    Index *labels = NEW(Index, N);
     double *scores = NEW(double, L), *next_scores = NEW(double, L), logp = -INFINITY;
     double *sums = NEW(double, 1 + 2 * n_shared(&c));
     if (scratch->failed) return NO_MEMORY;
@@ -112,9 +122,13 @@ KERNEL move_cells(Random rng, Reals x, Ints order, Ints orders, Reals kernels, R
         FOR(s, L) altered[s] = !step;
         FOR(s, L)
             if (next[s] != now[s]) altered[next[s] / regimes] = altered[now[s] / regimes] = 1;
-        FOR(i, N) wanted[i] = altered[next[site_of.at[i]] / regimes] ? next[site_of.at[i]] : -1;
+        Ints inputs = {wanted, 0};
+        FOR(i, N) {
+            Index input = c.order.at[i], label = labels[input] = next[places.of_input.at[input]];
+            if (altered[label / regimes]) wanted[inputs.rows++] = input;
+        }
         copy(next_scores, scores, L);
-        if (score_cells(&solver, data, rest, level_variance, (Ints){wanted, N}, sums, next_scores))
+        if (score_cells(&solver, data, rest, level_variance, inputs, labels, sums, next_scores))
             return NO_MEMORY;
         double proposed = log_prior(sites, K, regimes, sparsity);
         FOR(k, K) proposed += next_scores[centres[k]];
@@ -130,12 +144,12 @@ KERNEL move_cells(Random rng, Reals x, Ints order, Ints orders, Reals kernels, R
  * `places` are the candidates as positions in `order`, from 0 to N. A cut at one has prior log odds
  * `odds`, which is infinite where a cut must stay, as at both ends. Between those, a forward pass
  * sums over every way to reach each candidate and keeps one last piece, drawn in proportion. */
-KERNEL resample_cuts(Random rng, Reals x, Ints order, Ints orders, Reals kernels, Reals weights,
-                     Reals local, Reals shared, Reals data, double rest, double level_variance,
-                     Ints places, Reals odds, IntsOut marks) {
-    Covariance c = {x, order, orders, kernels, weights, local, shared};
-    Index last = places.rows - 1, stride = 1 + 2 * n_shared(&c), regimes = kernels.rows,
-          longest = 0;
+KERNEL resample_cuts(Random rng, Covariance c, Reals(n, d) data, double rest, double level_variance,
+                     Ints(last + 1) places SPLITS(n), Reals(last + 1) odds, Size last,
+                     IntsOut(last) marks) {
+    CHECK_COVARIANCE(c, data.columns);
+    REQUIRE(isinf(odds.at[last]), "The last place must be held.");
+    Index stride = 1 + 2 * n_shared(&c), regimes = c.kernels.rows, longest = 0;
     for (Index from = 0, to = 1; to <= last; to++)
         if (isinf(odds.at[to]))
             longest = larger(longest, places.at[to] - places.at[from]), from = to;
@@ -152,7 +166,7 @@ KERNEL resample_cuts(Random rng, Reals x, Ints order, Ints orders, Reals kernels
             FOR(regime, regimes) {
                 double before = s == first ? 0 : reach[s] + odds.at[s] - log(regimes);
                 FOR(k, end - s) stops[k] = places.at[s + 1 + k] - places.at[s];
-                Piece piece = {order.at + places.at[s], stops[end - s - 1], regime};
+                Piece piece = {c.order.at + places.at[s], stops[end - s - 1], regime};
                 prefix_sums(&solver, data, rest, piece, stops, end - s, sums);
                 FOR(k, end - s) {
                     const double *own = sums + k * stride;

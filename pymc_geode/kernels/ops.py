@@ -41,8 +41,6 @@ class KernelOp(LibraryOp):
 
     __props__ = ()
     kernel: ClassVar[str]
-    # For a kernel that declares no shapes: each output's axes as (input, axis) pairs.
-    shapes: ClassVar[Sequence[Sequence[tuple[int, int]]]] = ()
 
     @property
     def declaration(self) -> Declaration:
@@ -61,8 +59,6 @@ class KernelOp(LibraryOp):
 
     def output_shapes(self, length: str, value: str) -> list[list[str]]:
         """As code. The templates are those of :meth:`Declaration.spell`."""
-        if self.shapes:
-            return [[length.format(slot=i, axis=a) for i, a in shape] for shape in self.shapes]
         return [
             [self.declaration.spell(formula, length, value) for formula in slot.shape or ()]
             for slot in self.output_slots
@@ -98,7 +94,7 @@ class KernelOp(LibraryOp):
 
     def _converted(self, slot: Parameter, value: Any) -> TensorVariable:
         tensor = pt.as_tensor(value)
-        if slot.shape is not None and not self.shapes:
+        if slot.shape is not None:
             if tensor.ndim != len(slot.shape):
                 raise ValueError(
                     f"`{slot.path}` has {tensor.ndim} axes, but must have shape "

@@ -5,6 +5,14 @@
  * of regimes, plus the regime. On a line pieces are numbered in order, and cells by their centre. */
 #include "covariance.h"
 
+RECORD {
+    Reals(l, q) at; /* sorted */
+    Ints(n) of_input BELOW(l);
+} Sites;
+
+#define CHECK_SITES(sites, regimes)                                                                \
+    REQUIRE(sites.at.rows > 0 && (regimes) > 0, "A partition needs a site and a regime.")
+
 static Index nearest_centre(Reals sites, const Index *centres, Index count, Index site) {
     double best = INFINITY;
     Index found = 0;
@@ -34,7 +42,11 @@ static Index label_sites(Reals sites, const Index *marks, Index regimes, Index *
     return count;
 }
 
-KERNEL labels_from_marks(Reals sites, Ints site_of, Index regimes, Ints marks, IntsOut labels) {
+KERNEL labels_from_marks(Sites places, Index regimes, Ints(l) marks WITHIN(-1, regimes),
+                         IntsOut(n) labels) {
+    CHECK_SITES(places, regimes);
+    Reals sites = places.at;
+    Ints site_of = places.of_input;
     SCRATCH;
     Index *centres = NEW(Index, sites.rows), *by_site = NEW(Index, sites.rows);
     if (scratch->failed) return NO_MEMORY;
@@ -52,11 +64,13 @@ static double log_prior(Reals sites, Index K, Index regimes, double sparsity) {
 }
 
 /* The marks that give some labels, and the labels' log prior: -inf if no marks give them. */
-KERNEL read_labels(Reals sites, Ints site_of, Index regimes, double sparsity, Ints labels,
-                   RealsOut logp, IntsOut marks) {
+KERNEL read_labels(Sites places, Index regimes, double sparsity, Ints(n) labels, RealsOut() logp,
+                   IntsOut(l) marks) {
+    CHECK_SITES(places, regimes);
+    Reals sites = places.at;
+    Ints site_of = places.of_input;
     Index L = sites.rows;
     *logp.at = -INFINITY;
-    if (labels.rows != site_of.rows) return 0;
     SCRATCH;
     Index *centres = NEW(Index, L), *by_site = NEW(Index, L);
     if (scratch->failed) return NO_MEMORY;
@@ -73,9 +87,10 @@ KERNEL read_labels(Reals sites, Ints site_of, Index regimes, double sparsity, In
 }
 
 /* The mean input of each piece, by rising label, in the first `count` rows of `centres`. */
-KERNEL piece_centres(Reals x, Ints order, Ints labels, RealsOut centres, IntsOut count) {
+KERNEL piece_centres(Reals(n, p) x, Ints(n) order BELOW(n), Ints(n) labels, RealsOut(n, p) centres,
+                     IntsOut() count) {
     SCRATCH;
-    Pieces pieces = find_pieces(scratch, order, labels, 1);
+    Pieces pieces = find_pieces(scratch, order, labels.at, 1);
     if (scratch->failed) return NO_MEMORY;
     FOR(k, pieces.count)
         FOR(n, pieces.at[k].n)

@@ -6,6 +6,9 @@
  * and S its covariance, an input has g = p - S h, variance d = h'g + white and innovation
  * e = y - h'f, and then f += g e / d and S += g g' / d.
  *
+ * This is the semiseparable recursion of celerite (Foreman-Mackey et al. 2017), whose reverse pass
+ * is in Foreman-Mackey (2018).
+ *
  * Several columns advance together, one per lane. Each lane may carry q right-hand sides. */
 
 /* One register's worth: compilers pass any wider vector through memory, several times slower. */
@@ -126,56 +129,98 @@ INLINE void forward_as(const Run *run, const int m, const int blocks) {
     }
 }
 
-/* The gradient of -1/2 sum(count log d + e^2 / d). `values` become the precision times the data.
- * The adjoint of f is also what a smoother needs, and that of S, with q = 0, its variance. */
+/* The reverse pass differentiates L = -1/2 sum(count log d + e^2 / d) by undoing the forward steps,
+ * from the last input to the first. A name ending in _bar is L's derivative in that quantity: its
+ * adjoint. Two adjoints are carried from one input to the one before, those of f and of S.
+ *
+ * They are also the smoother's r and -N / 2 (de Jong 1989; Durbin and Koopman 2012, section 4.4),
+ * so the same pass gives posterior means, and, if run without data, posterior variances. */
+
+/* One input's forward quantities, and the adjoints that its updates add to. */
+typedef struct {
+    const Lanes *S;
+    const double *step;
+    Lanes inverse, g[MAX_STATE], gain[MAX_STATE]; /* 1 / d, g and g / d */
+    Lanes d_bar, g_bar[MAX_STATE], rate_bar[2];
+} Undoing;
+
+/* Undo S += g g' / d, and the term -1/2 count log d. */
+INLINE void undo_covariance_update(Undoing *at, const Lanes *S_bar, Lanes count, const int s) {
+    UNROLLED(i, s) at->g_bar[i] = 2 * inner(S_bar + i * s, at->gain, s);
+    at->d_bar = -0.5 * (count * at->inverse + inner(at->g_bar, at->gain, s));
+}
+
+/* Undo f += g e / d, the term -1/2 e^2 / d, and e = y - h'f. Returns minus the adjoint of y. */
+INLINE Lanes undo_state_update(Undoing *at, Lanes *f_bar, Lanes e, const int m, const int blocks) {
+    Lanes scaled = e * at->inverse, carried = inner(at->gain, f_bar, m * blocks);
+    at->d_bar += scaled * (0.5 * scaled - carried);
+    UNROLLED(i, m * blocks) at->g_bar[i] += f_bar[i] * scaled;
+    UNROLLED(b, blocks) f_bar[b * m] += scaled - carried;
+    return scaled - carried;
+}
+
+/* Undo d = h'g + white and g = p - S h. S_bar is kept symmetric. */
+INLINE void undo_variance(Undoing *at, Lanes *S_bar, RunGradient *slope, const int m,
+                          const int blocks) {
+    const int s = m * blocks;
+    slope->white += at->d_bar;
+    UNROLLED(b, blocks) at->g_bar[b * m] += at->d_bar;
+    UNROLLED(i, s) {
+        slope->p[i] += at->g_bar[i];
+        UNROLLED(b, blocks) {
+            S_bar[i * s + b * m] -= 0.5 * at->g_bar[i];
+            S_bar[b * m * s + i] -= 0.5 * at->g_bar[i];
+        }
+    }
+}
+
+/* Undo S = F S F'. F's derivative in its log rate is x (J - I) F, and it acts on both sides. */
+INLINE void undo_transition(const Undoing *at, Lanes *S_bar, RunGradient *slope, const int m,
+                            const int blocks) {
+    const int s = m * blocks;
+    Lanes one_side[2] = {ZERO, ZERO};
+    UNROLLED(i, s) add_rate_slope(one_side, S_bar + i * s, at->S + i * s, m, blocks);
+    UNROLLED(b, blocks) slope->log_rate[b] += at->step[2 * b] * (at->rate_bar[b] + 2 * one_side[b]);
+    advance_matrix(S_bar, at->step, m, blocks, 1);
+}
+
+/* Adds to `slope`, and turns the innovations in `values` into the precision times the data. */
 INLINE void backward_as(const Run *run, RunGradient *slope, const RunMoments *out, const int m,
                         const int blocks) {
     const int s = m * blocks;
     const Index q = run->q;
-    Lanes A[MAX_STATE * MAX_STATE], g[MAX_STATE], w[MAX_STATE], g_bar[MAX_STATE];
-    UNROLLED(i, s * s) A[i] = ZERO;
-    memset(run->state, 0, sizeof(Lanes) * q * s);
+    Lanes S_bar[MAX_STATE * MAX_STATE];
+    UNROLLED(i, s * s) S_bar[i] = ZERO;
+    memset(run->state, 0, sizeof(Lanes) * q * s); /* It now holds each f_bar. */
     for (Index n = run->piece.n - 1; n >= 0; n--) {
-        const Lanes *S = run->tape + n * (s * s + q * s), inverse = run->inverse[n];
-        const double *step = run->steps + 4 * n;
-        UNROLLED(i, s) g[i] = run->p[i] - pick(S + i * s, m, blocks), w[i] = g[i] * inverse;
-        UNROLLED(i, s) g_bar[i] = 2 * inner(A + i * s, w, s);
-        Lanes d_bar = -0.5 * (run->count * inverse + inner(g_bar, w, s)),
-              rate_slope[2] = {ZERO, ZERO};
-        if (out && !q) {
-            Lanes left = pick(g, m, blocks);
-            FOR(i, s) left -= 2 * g[i] * inner(A + i * s, g, s);
-            out->variance[n] = inverse > ZERO ? -2 * d_bar : left;
+        Undoing at;
+        at.S = run->tape + n * (s * s + q * s), at.step = run->steps + 4 * n;
+        at.inverse = run->inverse[n], at.rate_bar[0] = at.rate_bar[1] = ZERO;
+        UNROLLED(i, s) {
+            at.g[i] = run->p[i] - pick(at.S + i * s, m, blocks);
+            at.gain[i] = at.g[i] * at.inverse;
+        }
+        undo_covariance_update(&at, S_bar, run->count, s);
+        if (out && !q) { /* As Smoothed has it: the precision if observed, else the variance. */
+            Lanes variance = pick(at.g, m, blocks);
+            FOR(i, s) variance -= 2 * at.g[i] * inner(S_bar + i * s, at.g, s);
+            out->variance[n] = at.inverse > ZERO ? -2 * at.d_bar : variance;
         }
         FOR(k, q) {
-            Lanes r[MAX_STATE], *value = run->values + n * q + k;
-            const Lanes *f = S + s * s + k * s;
-            UNROLLED(i, s) r[i] = run->state[k * s + i];
-            Lanes scaled = *value * inverse, carried = inner(w, r, s);
-            d_bar += scaled * (0.5 * scaled - carried);
-            UNROLLED(i, s) g_bar[i] += r[i] * scaled;
-            *value = scaled - carried;
-            UNROLLED(b, blocks) r[b * m] += *value;
+            const Lanes *f = at.S + s * s + k * s;
+            Lanes f_bar[MAX_STATE], *value = run->values + n * q + k;
+            UNROLLED(i, s) f_bar[i] = run->state[k * s + i];
+            *value = undo_state_update(&at, f_bar, *value, m, blocks);
             if (out) {
-                out->mean[n] = pick(f, m, blocks) + inner(g, r, s);
-                out->local_mean[n] = f[0] + inner(run->p, r, m) - inner(S, r, s);
+                out->mean[n] = pick(f, m, blocks) + inner(at.g, f_bar, s);
+                out->local_mean[n] = f[0] + inner(run->p, f_bar, m) - inner(at.S, f_bar, s);
             }
-            add_rate_slope(rate_slope, r, f, m, blocks);
-            advance(r, 1, step, m, blocks, 1);
-            UNROLLED(i, s) run->state[k * s + i] = r[i];
+            add_rate_slope(at.rate_bar, f_bar, f, m, blocks); /* Undo f = F f. */
+            advance(f_bar, 1, at.step, m, blocks, 1);
+            UNROLLED(i, s) run->state[k * s + i] = f_bar[i];
         }
-        slope->white += d_bar;
-        UNROLLED(b, blocks) g_bar[b * m] += d_bar;
-        UNROLLED(i, s) {
-            slope->p[i] += g_bar[i];
-            UNROLLED(b, blocks)
-                A[i * s + b * m] -= 0.5 * g_bar[i], A[b * m * s + i] -= 0.5 * g_bar[i];
-        }
-        Lanes matrix_slope[2] = {ZERO, ZERO};
-        UNROLLED(i, s) add_rate_slope(matrix_slope, A + i * s, S + i * s, m, blocks);
-        UNROLLED(b, blocks)
-            slope->log_rate[b] += step[2 * b] * (rate_slope[b] + 2 * matrix_slope[b]);
-        advance_matrix(A, step, m, blocks, 1);
+        undo_variance(&at, S_bar, slope, m, blocks);
+        undo_transition(&at, S_bar, slope, m, blocks);
     }
 }
 

@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pymc_geode.gp.answers import GPFit
+
 MAX_PANELS = 48
 MAX_POINTS = 20_000
 MAX_LEGEND = 20
@@ -13,7 +15,7 @@ MAX_LEGEND = 20
 
 def require(fit: Any, *kinds: str) -> None:
     """Refuse a fit that a plot doesn't apply to."""
-    if getattr(fit, "kind", None) not in kinds:
+    if ("gp" if isinstance(fit, GPFit) else getattr(fit, "kind", None)) not in kinds:
         makers = " or ".join(f"fit_{kind}" for kind in kinds)
         raise TypeError(f"This plot needs the result of {makers}, got {type(fit).__name__}.")
 

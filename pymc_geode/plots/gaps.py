@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from pymc_geode.gp.answers import GPFit
 from pymc_geode.plots.canvas import literal, panels, require
 from pymc_geode.plots.series import horizontal
 from pymc_geode.tables.inputs import as_new_rows
@@ -63,7 +64,7 @@ def plot_imputation(
     figure_kwargs : dict, optional
     """
     require(fit, "geode", "multiscale", "gp")
-    axis = int(fit.kind == "gp")
+    axis = int(isinstance(fit, GPFit))
     if axis and not (Y_new is None and image_shape is None):
         raise ValueError("Y_new and image_shape apply to density fits alone.")
     table = fit.table if Y_new is None else as_new_rows(Y_new, fit.table)[0]

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from pymc_geode.gp.locations import rising
+from pymc_geode.gp.calendars import wall_clock
+from pymc_geode.gp.locations import as_numbers, dates_in, rising
 from pymc_geode.plots.canvas import literal, panels, require, scatter
 
 SHOWN = 4
@@ -12,16 +13,17 @@ SHOWN = 4
 
 def horizontal(fit: Any) -> tuple[np.ndarray, np.ndarray]:
     """Each input's place along a plot, as a date or a number, and their order."""
-    design = fit.design
-    if not design.sites.on_a_line:
-        return np.arange(len(design.x)), np.arange(len(design.x))
-    at = design.x[:, 0] + design.axis.origin[0]
-    return (at * 86_400e6).astype("datetime64[us]") if design.axis.dated else at, rising(design.x)
+    panel = fit.panel
+    if not panel.sites.on_a_line:
+        return np.arange(len(panel.inputs)), np.arange(len(panel.inputs))
+    dates = dates_in(panel.inputs.labels)
+    at = as_numbers(panel.inputs.labels)[:, 0] if dates is None else wall_clock(dates)
+    return at, rising(panel.inputs.x)
 
 
 def _outputs(fit: Any, columns: Any, count: int) -> np.ndarray:
     """A mask of those asked for, or of those that follow the first shared process most closely."""
-    loadings = np.abs(fit.design.loadings[:, 0])
+    loadings = np.abs(fit.loadings.values[:, 0])
     chosen = (
         np.argsort(-loadings, kind="stable")[:count]
         if columns is None
@@ -35,9 +37,13 @@ def plot_gp(
 ) -> Any:
     """Some outputs with their fits and bands, above the change probabilities and any regimes."""
     require(fit, "gp")
-    if not fit.design.sites.on_a_line:
+    if not fit.panel.sites.on_a_line:
         raise ValueError("plot_gp needs one input dimension. Use plot_map.")
-    mask, (at, order), regimes = _outputs(fit, columns, SHOWN), horizontal(fit), fit.design.regimes
+    mask, (at, order), regimes = (
+        _outputs(fit, columns, SHOWN),
+        horizontal(fit),
+        fit.regime_probability().shape[1],
+    )
     count = int(mask.sum())
     collection, axes = panels(count + 1 + (regimes > 1), 1, (9, 1.45), figure_kwargs, sharex=True)
     found, at = fit.predict(ci_prob=ci_prob, columns=mask, draws=60), at[order]
@@ -71,14 +77,14 @@ def plot_gp(
 def plot_map(fit: Any, *, columns: Any = None, figure_kwargs: Any = None) -> Any:
     """For two input dimensions: some outputs' fitted values, and the chance of a boundary."""
     require(fit, "gp")
-    design = fit.design
+    design = fit.panel.inputs
     if design.x.shape[1] != 2:
         raise ValueError(
             f"plot_map needs two input dimensions, and this fit has {design.x.shape[1]}."
         )
     mask, points = (
         _outputs(fit, columns, SHOWN - 1),
-        design.x * design.axis.unit + design.axis.origin,
+        design.x * fit.panel.axis.unit + fit.panel.axis.origin,
     )
     shown = [*zip(fit.table.columns[mask], fit.predict(columns=mask, draws=20)["mean"].values.T)]
     shown.append(("P(boundary nearby)", fit.change_probability().values))

@@ -8,14 +8,15 @@ from functools import cached_property
 from os import PathLike
 from typing import Any, ClassVar, Self
 
-import arviz_stats
 import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from arviz_stats import ELPDData
 from arviz_stats.base import array_stats
 
 from pymc_geode.results.labels import labelled
+from pymc_geode.results.psis import leave_one_out
 from pymc_geode.runtime import progress_allowed, require_memory, with_own_progressbar
 from pymc_geode.storage.labels import storable
 from pymc_geode.tables.inputs import Table, whole_number
@@ -185,7 +186,7 @@ class Fit(ABC):
         values = self._log_likelihood(draws)
         return self._with_draws(values["draw"].values, log_likelihood=values.to_dataset(name="y"))
 
-    def loo(self, draws: int | None = None) -> Any:
+    def loo(self, draws: int | None = None) -> ELPDData:
         """Leave-one-out cross-validation, as ArviZ's pointwise result. ``az.compare`` takes these.
 
         Parameters
@@ -193,16 +194,16 @@ class Fit(ABC):
         draws : int, optional
             As for :meth:`with_log_likelihood`.
         """
-        idata = self.with_log_likelihood(draws)
-        values: Any = idata["log_likelihood"]["y"]
+        values = self._log_likelihood(draws)
         # What was never observed has the same density under every draw, and no tail to smooth.
         varies = (values != 0).any(["chain", "draw"]).values
         if not varies.all():
-            kept = values.values[:, :, varies]
-            idata["log_likelihood"] = xr.Dataset({"y": (("chain", "draw", "observation"), kept)})
+            values = xr.DataArray(
+                values.values[:, :, varies], dims=("chain", "draw", "observation")
+            )
         ess = min((ess for _, ess in self._convergence.values()), default=np.inf)
         share = ess / (values.sizes["chain"] * values.sizes["draw"])
-        return arviz_stats.loo(idata, pointwise=True, reff=float(np.clip(share, 0.1, 1)))
+        return leave_one_out(values, float(np.clip(share, 0.1, 1)))
 
     def _check_simulation(self, draws: int) -> None:
         n_bytes = 16 * whole_number(draws, "draws") * np.prod(self.table.shape, dtype=float)

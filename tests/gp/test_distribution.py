@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from reference import centres, conditional, evaluate, gp_covariance, hide, kernel, normal_logpdf
 
 import pymc_geode as pmg
-from pymc_geode.gp.distribution import split
+from pymc_geode.gp.density import split
 from pymc_geode.gp.solver import Solver
 from pymc_geode.modelling.graphs import parameters
 

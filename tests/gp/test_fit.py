@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -37,7 +35,10 @@ def dense_covariance(fit, x, z):
     ) * np.outer(units, units)
 
 
-@pytest.mark.parametrize("kernels", [{}, {"local_kernel": "expquad", "level_kernel": "matern52"}])
+@pytest.mark.parametrize(
+    "kernels",
+    [{"shared_kernel": "matern52"}, {"local_kernel": "expquad", "level_kernel": "matern52"}],
+)
 def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     x, Y = np.array([3.0, 0, 1, 1, 7, 5.5, 9, 8]), NOISE[:8, :3] * [1, 1e6, 1] + 50
     fit = pmg.fit_gp(
@@ -47,10 +48,7 @@ def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     both, offsets = np.r_[x, new], np.tile(fit.design.offset, 11)
     cov = dense_covariance(fit, both, both > 4)
     mean, spread = conditional(np.r_[Y.ravel(), np.full(9, np.nan)], offsets, cov)
-    widened = fit.predict(new)
-    fit._draws = replace(fit._draws, design=replace(fit.design, optimism=1.0))
     found = fit.predict(new)
-    assert (widened["sd"] >= found["sd"]).all()
     np.testing.assert_allclose(found["mean"].values.ravel(), mean, rtol=1e-4)
     np.testing.assert_allclose(found["sd"].values.ravel() ** 2, spread.diagonal(), rtol=1e-4)
     deleted = [

@@ -52,7 +52,6 @@ def test_gp_plots_and_summaries():
     assert [panel.get_ylabel() for panel in axes[2:]] == ["P(change)", "P(regime)"]
     assert r"$\bad1$" in svg
     assert "filled" in drawn(pmg.plot_imputation(fit))[1]
-    assert "bad40$ <b>" in repr(fit)
-    assert "bad40$ &lt;b&gt;" in fit._repr_html_()
+    assert "2020-02-10" in repr(fit)
     flat = pmg.fit_gp(curve(30, 2), FRAME[:30], **QUICK)
     assert "P(boundary nearby)" in drawn(pmg.plot_map(flat))[1]
