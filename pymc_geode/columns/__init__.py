@@ -1,0 +1,1 @@
+"""Columns that are not Gaussian: a layer between the caller's table and the models' latent one."""
