@@ -1,7 +1,7 @@
 """Latent values for entries that are known only to lie in an interval.
 
 A small model with a full covariance is learned by EM, with expectation propagation as its E step
-(as in Zhao and Udell 2020, with their approximation replaced). It says where in its interval each
+(the Gaussian copula of Zhao and Udell 2020, with another approximation). It says where in its interval each
 entry probably lies, given the rest of its vector. ``kernels/intervals.c`` has the algebra.
 """
 
@@ -35,6 +35,23 @@ class Box(NamedTuple):
     def gaps(self) -> np.ndarray:
         """Where nothing is known."""
         return np.isinf(self.lower) & np.isinf(self.upper)
+
+    @property
+    def intervals(self) -> np.ndarray:
+        """Where something is known, but not the entry."""
+        return ~(self.exact | self.gaps)
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Box":
+        """Exact entries, with NaN for gaps."""
+        gaps = np.isnan(values)
+        return cls(np.where(gaps, -np.inf, values), np.where(gaps, np.inf, values))
+
+    def guess(self) -> np.ndarray:
+        """The middle of each interval, or its finite end. NaN for gaps."""
+        lower = np.where(np.isinf(self.lower), self.upper, self.lower)
+        upper = np.where(np.isinf(self.upper), self.lower, self.upper)
+        return (np.where(self.gaps, np.nan, lower) + upper) / 2
 
     def take(self, rows: np.ndarray | slice) -> "Box":
         """Some of the vectors."""
@@ -82,13 +99,10 @@ class Gaussian:
 
         def work(span: slice) -> tuple[np.ndarray, ...]:
             lower, upper = box.lower[span] - self.mean, box.upper[span] - self.mean
-            own, size, count = noise[:, span] if noise.shape[1] > 1 else noise, len(lower), len(noise)
-            shapes = (size, width), (width, width), (size, 4), (count, size, width), (count, size)
-            outputs = *map(np.zeros, shapes), np.zeros((2, size, width))
-            kernels.columns.condition_on_intervals(
-                lower, upper, self.precision, self.dof, tolerance, own, *outputs
+            own = noise[:, span] if noise.shape[1] > 1 else noise
+            return kernels.columns.condition_on_intervals(
+                lower, upper, self.precision, self.dof, tolerance, own
             )
-            return outputs
 
         tasks = spans(n, int(1e8 // (width + 20) ** 3) + 1)
         means, spread, fits, draws, offsets, cavities = zip(*parallel_map(work, tasks, "Placing"))
@@ -107,12 +121,12 @@ class Gaussian:
             cavity_variance=cavity_variance,
         )
 
-    def log_density(self, box: Box) -> np.ndarray:
-        """(n,) of the exact entries, with all others taken as gaps."""
-        exact = box.exact
-        found = self.given(Box(np.where(exact, box.lower, -np.inf), np.where(exact, box.upper, np.inf)))
+    def score(self, box: Box) -> np.ndarray:
+        """(n,) log density of the exact entries, plus each interval's given the rest."""
+        found = self.given(box, tolerance=ROUGH)
         log_det = found.log_det - np.linalg.slogdet(self.precision)[1]
-        return student_log_density(found.distance, exact.sum(axis=1), self.dof) - log_det / 2
+        exact = student_log_density(found.distance, box.exact.sum(axis=1), self.dof)
+        return exact - log_det / 2 + found.log_mass
 
     @classmethod
     def of(cls, values: np.ndarray, spread: np.ndarray, weight: np.ndarray, dof: float) -> "Gaussian":

@@ -43,9 +43,8 @@ typedef struct {
  * `log_det` the log determinant of the unknowns' precision. */
 static double given_exact(Unknowns *x, const double *exact, Reals precision, double *log_det) {
     Index n = precision.columns, size = x->size;
-    double distance = 0;
     FOR(j, n) x->column[j] = dot(precision.at + j * n, exact, n);
-    distance = dot(x->column, exact, n);
+    double distance = dot(x->column, exact, n);
     FOR(a, size) {
         x->mean[a] = -x->column[x->at[a]];
         FOR(b, a + 1) x->covariance[a * size + b] = precision.at[x->at[a] * n + x->at[b]];
@@ -113,10 +112,13 @@ static double place(const Unknowns *x, const double *normals, double *values) {
  *   values (S, n, D)    draws made from them, and `offsets` (S, n) as `place` returns them
  *   cavities (2, n, D)  mean and variance of an interval's cavity. For a gap: 0, and the variance
  *                       that it would lose if the intervals' entries were known */
-KERNEL condition_on_intervals(Reals lower, Reals upper, Reals precision, double dof,
-                              double tolerance, Reals normals, RealsOut means, RealsOut spread,
-                              RealsOut fits, RealsOut values, RealsOut offsets, RealsOut cavities) {
-    Index n = lower.rows, width = lower.columns;
+KERNEL condition_on_intervals(Reals(n, width) lower, Reals(n, width) upper,
+                              Reals(width, width) precision, double dof, double tolerance,
+                              Reals(draws, sets, width) normals, Size n, Size width,
+                              RealsOut(n, width) means, RealsOut(width, width) spread,
+                              RealsOut(n, 4) fits, RealsOut(draws, n, width) values,
+                              RealsOut(draws, n) offsets, RealsOut(2, n, width) cavities) {
+    REQUIRE(normals.columns == 1 || normals.columns == n, "normals needs 1 row or n");
     SCRATCH;
     Unknowns x = {0, 0, NEW(Index, width), NEW(double, width), NEW(double, width *width)};
     double **vectors[] = {&x.column,      &x.site_precision,  &x.site_shift,
