@@ -131,7 +131,7 @@ def read_table(table: Table) -> Support:
     whole table's least or greatest, and heaped in several columns, as white is in images.
     """
     scan, support = table.scan, Support.real(table.shape[1])
-    least, greatest, varies = scan.least, scan.least + scan.spread, scan.spread > 0
+    least, greatest, varies = scan.least, scan.greatest, scan.spread > 0
     ends = float(least.min()), float(greatest.max())
     whole = np.flatnonzero(least == np.round(least))
     total = scan.mean[whole] * scan.count[whole]
@@ -176,7 +176,7 @@ def declared_kinds(table: Table, kinds: Kinds) -> list[tuple[np.ndarray, Declare
 def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) -> None:
     """Give columns the kind that the caller names, if their values allow it."""
     least = table.scan.least[at]
-    greatest, whole = least + table.scan.spread[at], support.whole[at]
+    greatest, whole = table.scan.greatest[at], support.whole[at]
     names = {kind.name.lower(): kind for kind in Kind if kind != Kind.BOUNDED}
     if isinstance(declared, str) and declared in names:
         kind = names[declared]
@@ -191,7 +191,7 @@ def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) 
             f"(lower, upper), got {declared!r}."
         )
     whole = whole | ((least == greatest) & (least == np.round(least)))
-    faults = (least < floor) | (greatest > ceiling + 1e-12 * np.abs(ceiling))
+    faults = (least < floor) | (greatest > ceiling)
     if kind == Kind.BINARY:
         faults |= whole & (greatest - least > 1) & (support.kind[at] != Kind.BINARY)
     if (faults := faults | (~whole & (kind == Kind.COUNT))).any():

@@ -67,7 +67,7 @@ class Maps:
             lower = np.where(low, -np.inf, lower - half * high)
             upper = np.where(high, np.inf, upper + half * low)
         lower, upper = self.to_latent(lower), self.to_latent(upper)
-        for steps in self.steps:
+        for steps in self.steps if self.heaped is not None else []:
             level = steps.locate(values[:, steps.column])
             rows, level = np.flatnonzero(level >= 0), level[level >= 0]
             lower[rows, steps.column] = steps.cuts[level]

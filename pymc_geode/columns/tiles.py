@@ -1,0 +1,101 @@
+"""The model that places intervals: Gaussians over runs of a table's short side."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from pymc_geode.columns.intervals import Box, Gaussian
+from pymc_geode.columns.reading import MAX_WIDTH, spaced
+from pymc_geode.tables.blocks import spans
+
+TILE = 48
+PILOT_VECTORS = 2000
+
+
+class Placement(NamedTuple):
+    """Where the entries of n rows probably lie. Fields are those of ``intervals.Posterior``."""
+
+    means: np.ndarray  # (n, D)
+    draws: np.ndarray  # (S, n, D)
+    offsets: np.ndarray  # (S, n)
+    cavity_mean: np.ndarray  # (n, D)
+    cavity_variance: np.ndarray  # (n, D)
+
+
+def _runs(length: int, count: int) -> list[slice]:
+    return spans(length, -(-length // count))
+
+
+@dataclass(frozen=True, eq=False)
+class Tiles:
+    """One Gaussian over the columns of a narrow table, or several over parts of a large one.
+
+    In a wide table it is the columns that are many, so they are the vectors: a column is then
+    judged by what columns like it do in the same rows, which says nothing of new rows.
+    """
+
+    models: list[Gaussian]
+    wide: bool
+    centre: np.ndarray  # (D,)
+    scale: np.ndarray  # (D,)
+
+    @classmethod
+    def learn(cls, box: Box, start: np.ndarray) -> "Tiles":
+        """From the rows' limits (N, D), and a guess at their entries with NaN for gaps."""
+        n, width = start.shape
+        wide, known = width > max(n, MAX_WIDTH), ~np.isnan(start)
+        count = np.maximum(known.sum(axis=0), 1)
+        centre = np.nansum(start, axis=0) / count
+        scale = np.sqrt(np.nansum(np.square(start - centre), axis=0) / count)
+        varied = scale[scale > 0] if scale.any() else np.ones(1)
+        if wide and np.log(np.divide(*np.quantile(varied, [0.9, 0.5]))) < 1.5:
+            # Columns in one unit: their levels, too, tell how far below a limit they reach.
+            centre, scale = np.full(width, centre.mean()), np.full(width, np.median(varied))
+        tiles = cls([], wide, centre, np.where(scale > 0, scale, np.median(varied)))
+        vectors, start = Box(*map(tiles._turned, box)), tiles._turned(start)
+        chosen, length = spaced(len(start), PILOT_VECTORS), start.shape[1]
+        for run in _runs(length, 1 if width <= MAX_WIDTH else -(-length // TILE)):
+            part = Box(vectors.lower[chosen, run], vectors.upper[chosen, run])
+            tiles.models.append(Gaussian.learn(part, start[chosen, run]))
+        return tiles
+
+    def _turned(self, values: np.ndarray) -> np.ndarray:
+        values = (values - self.centre) / self.scale
+        return values.T if self.wide else values
+
+    def given(self, box: Box, normals: np.ndarray) -> Placement:
+        """Condition on rows' limits. ``normals`` (S, n, D), or (S, 1, D), make S draws."""
+        vectors = Box(*map(self._turned, box))
+        if self.wide:
+            normals = np.broadcast_to(normals, (len(normals), *box.lower.shape)).swapaxes(1, 2)
+        runs = _runs(vectors.lower.shape[1], len(self.models))
+        found = [
+            model.given(Box(vectors.lower[:, run], vectors.upper[:, run]), normals[..., run])
+            for model, run in zip(self.models, runs, strict=True)
+        ]
+
+        def joined(field: str) -> np.ndarray:
+            values = np.concatenate([getattr(part, field) for part in found], axis=-1)
+            return values.swapaxes(-1, -2) if self.wide else values
+
+        means, draws, cavity = (
+            joined(field) * self.scale + self.centre for field in ("means", "draws", "cavity_mean")
+        )
+        variance = joined("cavity_variance") * np.square(self.scale)
+        if self.wide:
+            offsets = _offsets_by_entry(box, draws, cavity, variance)
+        else:
+            offsets = sum(part.offsets for part in found) + box.intervals @ np.log(self.scale)
+        return Placement(means, draws, offsets, cavity, variance)
+
+
+def _offsets_by_entry(
+    box: Box, draws: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """(S, n) for rows whose intervals, all open below, were each placed by another vector."""
+    rows, columns = at = np.nonzero(box.intervals)
+    cavity = stats.norm(mean[at], np.sqrt(variance[at]))
+    terms = cavity.logcdf(box.upper[at]) - cavity.logpdf(draws[:, rows, columns])
+    return np.stack([np.bincount(rows, own, len(mean)) for own in terms])
