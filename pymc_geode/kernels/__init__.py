@@ -3,7 +3,8 @@
 from pymc_geode.kernels.bridge import library_of
 from pymc_geode.kernels.ops import KernelOp
 
+columns = library_of("intervals.c")
 density = library_of("tables.c", "rows.c", "geode.c", "multiscale.c")
 gp = library_of("gp.c", "partition.c", "moves.c")
 
-__all__ = ["KernelOp", "density", "gp"]
+__all__ = ["KernelOp", "columns", "density", "gp"]
