@@ -101,7 +101,9 @@ def own_bends(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np.ndarray:
     least, greatest = _ends(box, margin)
     for j in np.flatnonzero(eligible & (exact.sum(axis=0) >= MIN_ENTRIES)):
         values = np.sort(box.lower[exact[:, j], j])
-        heaps = [end[intervals[:, j] & np.isfinite(end)] for end in (box.upper[:, j], box.lower[:, j])]
+        heaps = [
+            end[intervals[:, j] & np.isfinite(end)] for end in (box.upper[:, j], box.lower[:, j])
+        ]
         total = len(values) + sum(map(len, heaps))
         # One odd value earns no curve, and a few hundred quantiles say as much as all the values.
         ranks = np.arange(1, len(values) - 1, len(values) // 300 + 1)
@@ -136,7 +138,9 @@ def bends_given_others(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np
         latent, gram = curves.bent(own), design.T @ design + 1e-6 * np.eye(len(margin))
         latent -= latent.mean(axis=0)
         noise = (latent - design @ np.linalg.solve(gram, design.T @ latent)).std(axis=0) + 1e-300
-        bends[j] = _best_bend(curves.log_slope(own).sum(axis=0) - len(own) * np.log(noise), len(own))
+        bends[j] = _best_bend(
+            curves.log_slope(own).sum(axis=0) - len(own) * np.log(noise), len(own)
+        )
     return bends
 
 

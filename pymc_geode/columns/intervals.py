@@ -129,7 +129,9 @@ class Gaussian:
         return exact - log_det / 2 + found.log_mass
 
     @classmethod
-    def of(cls, values: np.ndarray, spread: np.ndarray, weight: np.ndarray, dof: float) -> "Gaussian":
+    def of(
+        cls, values: np.ndarray, spread: np.ndarray, weight: np.ndarray, dof: float
+    ) -> "Gaussian":
         """The M step. A ridge makes up for how few vectors understate each entry's own variance."""
         (n, width), mean = values.shape, weight @ values / weight.sum()
         centred = (values - mean) * np.sqrt(weight)[:, None]

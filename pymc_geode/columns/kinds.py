@@ -74,7 +74,9 @@ def without_strays(values: np.ndarray) -> np.ndarray:
     """A column's sorted values, less any few that lie far from the rest, such as a code -9999."""
     quarter = len(values) // 4
     steps = np.diff(values)
-    for cut in np.flatnonzero(steps[:quarter] > STRAY * (values[-1 - quarter] - values[1:][:quarter])):
+    for cut in np.flatnonzero(
+        steps[:quarter] > STRAY * (values[-1 - quarter] - values[1:][:quarter])
+    ):
         if steps[cut] > STRAY * (values[-1 - quarter // 8] - values[cut + 1]) > 0:
             return without_strays(values[cut + 1 :])
     above = steps[::-1][: quarter // 4]
@@ -131,7 +133,7 @@ def read_table(table: Table) -> Support:
     whole table's least or greatest, and heaped in several columns, as white is in images.
     """
     scan, support = table.scan, Support.real(table.shape[1])
-    least, greatest, varies = scan.least, scan.greatest, scan.spread > 0
+    least, greatest, varies = scan.least, (scan.least + scan.spread), scan.spread > 0
     ends = float(least.min()), float(greatest.max())
     whole = np.flatnonzero(least == np.round(least))
     total = scan.mean[whole] * scan.count[whole]
@@ -176,7 +178,7 @@ def declared_kinds(table: Table, kinds: Kinds) -> list[tuple[np.ndarray, Declare
 def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) -> None:
     """Give columns the kind that the caller names, if their values allow it."""
     least = table.scan.least[at]
-    greatest, whole = table.scan.greatest[at], support.whole[at]
+    greatest, whole = (table.scan.least + table.scan.spread)[at], support.whole[at]
     names = {kind.name.lower(): kind for kind in Kind if kind != Kind.BOUNDED}
     if isinstance(declared, str) and declared in names:
         kind = names[declared]
@@ -198,7 +200,8 @@ def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) 
         first = np.argmax(faults)
         raise ValueError(
             f"Column {listed(table.columns[at[faults]])} cannot be {declared!r}: its values run "
-            f"from {least[first]:g} to {greatest[first]:g}" + ("." if whole[first] else ", not all whole.")
+            f"from {least[first]:g} to {greatest[first]:g}"
+            + ("." if whole[first] else ", not all whole.")
         )
     support.put(at, kind, floor, ceiling, least / 2 * (kind == Kind.POSITIVE))
     fractional = kind == Kind.BOUNDED and any(np.isfinite(end) and end % 1 for end in declared)

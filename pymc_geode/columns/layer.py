@@ -122,7 +122,9 @@ class Columns:
         lazy = Stored(_Bent(values, maps))
         if not (isinstance(values, np.ndarray) and in_memory(values)):
             return latent_table(table, lazy)
-        require_memory(16 * values.size, "Taking the skew out", "Pass a memory map, or kinds='real'.")
+        require_memory(
+            16 * values.size, "Taking the skew out", "Pass a memory map, or kinds='real'."
+        )
         latent, step = np.empty(table.shape), 2**19 // len(values) + 1
         for first in range(0, table.shape[1], step):
             latent[:, first : first + step] = lazy[:, first : first + step]
@@ -157,7 +159,9 @@ class Columns:
     @cached_property
     def design(self) -> np.ndarray:
         """(S, 1, D) signs to draw with, whose means are 0 and, as far as S allows, uncorrelated."""
-        boxed = np.zeros(self.table.shape[1], bool) if self.limits is None else ~np.isnan(self.limits)
+        boxed = (
+            np.zeros(self.table.shape[1], bool) if self.limits is None else ~np.isnan(self.limits)
+        )
         if self.maps.heaped is not None:
             boxed |= self.maps.heaped.any(axis=0)
             boxed[[steps.column for steps in self.maps.steps]] = True
@@ -220,7 +224,7 @@ class Columns:
 
 def latent_table(table: Table, values: Values) -> Table:
     """Latent values under a table's labels."""
-    return Table(values, table.rows, table.columns, table.dims, table.labelled, table.indexed)
+    return replace(table, values=values, dtypes=None)
 
 
 def _balanced_normals(placed: Placed, hashes: np.ndarray) -> np.ndarray:
@@ -232,7 +236,9 @@ def _balanced_normals(placed: Placed, hashes: np.ndarray) -> np.ndarray:
     inside, means = placed.box.intervals, placed.placement.means
     n, width = inside.shape
     normals = np.random.default_rng(0).standard_normal((n, width))
-    design = np.hstack([np.ones((n, 1)), (means - means.mean(axis=0)) / (means.std(axis=0) + 1e-300)])
+    design = np.hstack(
+        [np.ones((n, 1)), (means - means.mean(axis=0)) / (means.std(axis=0) + 1e-300)]
+    )
     spread = np.abs(placed.placement.draws[0] - means)  # Drawn with ones: about each entry's sd.
     for j in np.flatnonzero(inside.sum(axis=0) > 4 * width):
         rows = inside[:, j]

@@ -65,7 +65,9 @@ class Undetected:
 
     def values(self, normals: np.ndarray, at: slice = slice(None)) -> np.ndarray:
         """The caller's values at the quantiles that standard normal values have."""
-        latent = self.mean[at] + self.sd[at] * ndtri_exp(log_ndtr(normals) + log_ndtr(self._cut(at)))
+        latent = self.mean[at] + self.sd[at] * ndtri_exp(
+            log_ndtr(normals) + log_ndtr(self._cut(at))
+        )
         columns = self.columns[at]
         found = self.maps.support.clipped(self.maps.unbent(latent, columns), columns)
         return np.minimum(found, self.limit[at])
@@ -110,7 +112,9 @@ def signs_of_a_limit(table: Table) -> list[str]:
     suspects = [j for j in suspects if 30 <= (~gaps[:, j]).sum() < len(values) - 5]
     if not (suspects := [j for j in suspects if _cut_off(values[~gaps[:, j], j])]):
         return []
-    scores = stats.norm.ppf(stats.rankdata(values, axis=0, nan_policy="omit") / (1 + (~gaps).sum(0)))
+    scores = stats.norm.ppf(
+        stats.rankdata(values, axis=0, nan_policy="omit") / (1 + (~gaps).sum(0))
+    )
     box = Box.of(scores)
     filled = Gaussian.learn(box, scores).given(box).means
     low = []

@@ -124,7 +124,10 @@ class Maps:
     def _moments(self, mean: np.ndarray, sd: np.ndarray, at: np.ndarray) -> np.ndarray:
         """(2, n) the mean and standard deviation of the values that latent normals stand for."""
         support = self.support
-        floor, ceiling = np.where(support.knee > 0, support.knee, support.floor)[at], support.ceiling[at]
+        floor, ceiling = (
+            np.where(support.knee > 0, support.knee, support.floor)[at],
+            support.ceiling[at],
+        )
         found = np.stack([support.clipped(mean, at), sd])
         moved = np.zeros(len(at), bool) if self.curves is None else self.curves.rate[at] != 0
         if self.heaped is not None:

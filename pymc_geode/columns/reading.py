@@ -66,7 +66,9 @@ def _apply_declared(support: Support, table: Table, kinds: Kinds) -> np.ndarray:
     """Let types, and then the caller, overrule the values. Returns who may still have a curve."""
     for column, categories in table.categories.items():
         n_levels = len(categories.categories)
-        kind = Kind.BINARY if n_levels == 2 else Kind.ORDINAL if categories.ordered else Kind.CATEGORY
+        kind = (
+            Kind.BINARY if n_levels == 2 else Kind.ORDINAL if categories.ordered else Kind.CATEGORY
+        )
         support.put(column, kind, 0, n_levels - 1)
         support.whole[column] = True
     free = np.ones(table.shape[1], bool)
@@ -125,7 +127,7 @@ def _narrow_maps(
         own = np.sort(values[:, j]) if tied[j] and n > len(rows) else ordered[:, j]
         own = own[~np.isnan(own)]
         if len(own) < scan.count[j]:
-            own = np.hstack([scan.least[j], own, scan.greatest[j]])
+            own = np.hstack([scan.least[j], own, (scan.least + scan.spread)[j]])
         own = without_strays(own)
         read_column(support, j, own, signed=scan.least.min() < 0)
         ends[:, j] = own[0], own[-1]
@@ -135,7 +137,7 @@ def _narrow_maps(
     support.floor[limited & (support.kind > 0)] = 0
     eligible = _apply_declared(support, table, kinds)
     usual = ends + 3 * np.ptp(ends, axis=0) * [[-1], [1]]
-    if ((scan.least < usual[0]) | (scan.greatest > usual[1])).any():
+    if ((scan.least < usual[0]) | ((scan.least + scan.spread) > usual[1])).any():
         values = np.where((values < usual[0]) | (values > usual[1]), np.nan, values)
 
     listable = np.flatnonzero((support.kind >= Kind.COUNT) & ~limited)
@@ -156,7 +158,9 @@ def _narrow_maps(
     return replace(maps, curves=curves, steps=steps), usual
 
 
-def _shared_logarithm(table: Table, eligible: np.ndarray, whole: np.ndarray, limits: np.ndarray | None) -> Curves | None:
+def _shared_logarithm(
+    table: Table, eligible: np.ndarray, whole: np.ndarray, limits: np.ndarray | None
+) -> Curves | None:
     """One kind of logarithm for all the positive columns of a wide table, if a sample earns it."""
     scan, at = table.scan, np.flatnonzero(eligible)
     probed = at[spaced(len(at), 256)]
@@ -172,8 +176,10 @@ def _shared_logarithm(table: Table, eligible: np.ndarray, whole: np.ndarray, lim
     least = scan.least if limits is None else np.fmin(scan.least, limits).clip(0)
 
     def curves_of(columns: np.ndarray | slice, share: float) -> Curves:
-        offset = np.where(eligible[columns], share * np.abs(scan.mean[columns]) + whole[columns], np.inf)
-        return logarithms(least[columns], scan.greatest[columns], offset)
+        offset = np.where(
+            eligible[columns], share * np.abs(scan.mean[columns]) + whole[columns], np.inf
+        )
+        return logarithms(least[columns], (scan.least + scan.spread)[columns], offset)
 
     # Each group of columns is few enough for half of the rows to learn its covariance.
     size, gains = int(np.clip(len(rows) // 6, 2, 32)), []

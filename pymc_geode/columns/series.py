@@ -51,10 +51,12 @@ def series_maps(data: Table | np.ndarray, kinds: Kinds = None, bend: bool = True
     if not (bend and eligible.any()):
         return Maps(support)
 
-    least, greatest = scan.least.clip(0), scan.greatest
+    least, greatest = scan.least.clip(0), (scan.least + scan.spread)
     offsets = np.where(eligible, np.outer(OFFSETS, scan.mean) + support.whole, np.inf)
     blurred = values + support.whole * np.random.default_rng(0).uniform(-0.5, 0.5, values.shape)
-    tried = [logarithms(least, greatest, offset) for offset in (np.full(len(least), np.inf), *offsets)]
+    tried = [
+        logarithms(least, greatest, offset) for offset in (np.full(len(least), np.inf), *offsets)
+    ]
     scores = np.array([_neighbour_scores(blurred, curves) for curves in tried])
     gain = scores[1:] - scores[0]
     shared = gain[:, eligible].mean(axis=1).argmax()

@@ -68,7 +68,8 @@ static double propagate(Unknowns *x, const double *lower, const double *upper) {
         double wide = 1 / fmax(1 / variance - x->site_precision[a], 1e-12 / variance);
         double centre = wide * (mean / variance - x->site_shift[a]), sd = sqrt(wide);
         Truncated cut = truncated((lower[x->at[a]] - centre) / sd, (upper[x->at[a]] - centre) / sd);
-        double new_mean = centre + sd * cut.mean, new_variance = wide * fmax(cut.variance, 1e-8);
+        /* A sharper site could not be taken out again without losing the cavity to rounding. */
+        double new_mean = centre + sd * cut.mean, new_variance = wide * fmax(cut.variance, 1e-5);
         x->cavity_mean[a] = centre, x->cavity_variance[a] = wide, x->log_mass[a] = cut.log_mass;
         x->site_precision[a] = 1 / new_variance - 1 / wide;
         x->site_shift[a] = new_mean / new_variance - centre / wide;
