@@ -139,7 +139,7 @@ def read_table(table: Table) -> Support:
     total = scan.mean[whole] * scan.count[whole]
     whole = whole[varies[whole] & (np.abs(total - np.round(total)) <= 1e-9 * np.abs(total))]
     several = min(table.shape[1], max(3, table.shape[1] // 50))
-    shared = [(end == own).sum() for end, own in zip(ends, (least, greatest))]
+    shared = [np.count_nonzero(end == own) for end, own in zip(ends, (least, greatest))]
     heaped = [False, False]
     if len(whole) or max(shared) >= several:
         work = partial(_count_block, long_axis(table.values), ends=ends)
@@ -179,9 +179,9 @@ def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) 
     """Give columns the kind that the caller names, if their values allow it."""
     least = table.scan.least[at]
     greatest, whole = (table.scan.least + table.scan.spread)[at], support.whole[at]
-    names = {kind.name.lower(): kind for kind in Kind if kind != Kind.BOUNDED}
+    names: dict[str, Kind] = {kind.name.lower(): kind for kind in Kind if kind != Kind.BOUNDED}
     if isinstance(declared, str) and declared in names:
-        kind = names[declared]
+        kind: Kind = names[declared]
         floor, ceiling = {Kind.REAL: (-np.inf, np.inf)}.get(kind, (least, greatest))
         if kind in (Kind.POSITIVE, Kind.COUNT):
             floor, ceiling = 0.0, np.inf

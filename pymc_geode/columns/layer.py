@@ -118,7 +118,7 @@ class Columns:
             return table
         if is_dask(values):
             work = partial(_bend_block, maps)
-            return latent_table(table, values.map_blocks(work, dtype=float, meta=np.empty((0, 0))))
+            return latent_table(table, values.map_blocks(work, dtype=float, meta=np.empty((0, 0))))  # type: ignore[union-attr]
         lazy = Stored(_Bent(values, maps))
         if not (isinstance(values, np.ndarray) and in_memory(values)):
             return latent_table(table, lazy)

@@ -104,7 +104,7 @@ def signs_of_a_limit(table: Table) -> list[str]:
             most = np.sqrt(1 - np.mean(share[some] == 0) ** 3)
             if rank < -max(0.3 * most, 4 / np.sqrt(len(some))):
                 return [f"Gaps gather in the columns with the lowest values. {advice}"]
-    suspects = np.flatnonzero((share > 0.05) & (scan.count >= 30))
+    suspects = np.flatnonzero((share > 0.05) & (scan.count >= 30)).tolist()
     if width > MAX_WIDTH or not len(suspects):
         return []
     values = pilot(table, spaced(n, PILOT_ROWS), np.arange(width))

@@ -132,7 +132,7 @@ def _narrow_maps(
         read_column(support, j, own, signed=scan.least.min() < 0)
         ends[:, j] = own[0], own[-1]
     limited = np.zeros(width, bool) if limits is None else ~np.isnan(limits)
-    for j in np.flatnonzero(limited):  # Its least value seen is not its least.
+    for j in np.flatnonzero(limited).tolist():  # Its least value seen is not its least.
         support.put(j, Kind.POSITIVE if ends[0, j] > 0 else Kind.REAL, knee=ends[0, j] / 2)
     support.floor[limited & (support.kind > 0)] = 0
     eligible = _apply_declared(support, table, kinds)
