@@ -71,7 +71,7 @@ def _on_blocks(
     mean = (rows.scores * keep @ scaled.T)[gaps.nonzero()]
     found = mean, np.empty((len(rows.rows), 2)), np.empty(gaps.nnz * moments)
     precision = np.eye(len(scaled)) - scaled @ scaled.T
-    singular = kernels.density.condition_on_blocks(gaps.indptr, gaps.indices, precision, *found)
+    singular = kernels.density.condition_on_blocks(gaps, precision, *found)
     return None if singular else found
 
 
@@ -95,25 +95,14 @@ def gap_moments(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.
 
 def _moments_by_row(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.ndarray]:
     gaps = rows.gaps
-    mean, variance = np.empty(gaps.nnz), np.empty(gaps.nnz)
-    kernels.density.gap_moments(
-        *rows.statistics(),
-        variances.u,
-        variances.sigma2,
-        gaps.indptr,
-        gaps.indices,
-        rows.axes,
-        mean,
-        variance,
+    mean, variance = kernels.density.gap_moments(
+        rows.statistics(), variances.u, variances.sigma2, gaps, rows.axes
     )
     return mean + rows.mean[gaps.indices], variance
 
 
 def draw_gaps(rng: np.random.Generator, rows: Projection, variances: Variances) -> np.ndarray:
     """A joint draw of the gaps, in row order, under a single draw of the variances."""
-    gaps, values = rows.gaps, np.empty(rows.gaps.nnz)
-    parameters = variances.u[0], variances.sigma2[0]
-    kernels.density.draw_gaps(
-        rng, *rows.statistics(), *parameters, gaps.indptr, gaps.indices, rows.axes, values
-    )
-    return values + rows.mean[gaps.indices]
+    u, sigma2 = variances.u[0], variances.sigma2[0]
+    values = kernels.density.draw_gaps(rng, rows.statistics(), u, sigma2, rows.gaps, rows.axes)
+    return values + rows.mean[rows.gaps.indices]

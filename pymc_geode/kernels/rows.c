@@ -101,11 +101,8 @@ static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma
 }
 
 /* The mean (less the subspace's) and variance of each gap, pooled over the draws. */
-KERNEL gap_moments(Reals(n) entries, Reals(n) residual, Reals(n, d) scores,
-                   Ints(n + 1) start SPLITS(h), Reals(h, d) hidden, Reals(draws, d) u, Reals(draws) sigma2, Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c),
+KERNEL gap_moments(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2, Gaps gaps,
                    Reals(c, d) axes, RealsOut(g) mean, RealsOut(g) variance) {
-    Statistics rows = {entries.rows, scores.columns, hidden.rows, entries, residual, scores, start, hidden};
-    Gaps gaps = {indptr, indices};
     REQUIRE_REDUCED(rows);
     Index d = rows.d, draws = sigma2.rows, batch = 128;
     double share = 1.0 / draws, noise = share * sum(sigma2.at, draws);
@@ -154,9 +151,8 @@ KERNEL gap_moments(Reals(n) entries, Reals(n) residual, Reals(n, d) scores,
 /* Many rows under one draw can share `precision`, I - W K W' over all their gaps' columns, of which
  * each row's M is a block. `mean` comes in as L K b. `terms` (n, 2) gets log det M and the fall in
  * the quadratic form; `variance`, over sigma2, may be empty. Returns 1 if an M is singular. */
-KERNEL condition_on_blocks(Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c), Reals(c, c) precision, RealsOut(g) mean, RealsOut(n, 2) terms,
+KERNEL condition_on_blocks(Gaps gaps, Reals(c, c) precision, RealsOut(g) mean, RealsOut(n, 2) terms,
                            RealsOut(wanted) variance) {
-    Gaps gaps = {indptr, indices};
     REQUIRE(!variance.rows || variance.rows == mean.rows, "`variance` needs one entry per gap.");
     SCRATCH;
     double *factor = NEW(double, precision.rows *precision.rows);
@@ -181,11 +177,8 @@ KERNEL condition_on_blocks(Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c
 }
 
 /* One joint draw of each row's gaps, less the subspace's mean. */
-KERNEL draw_gaps(Random rng, Reals(n) entries, Reals(n) residual, Reals(n, d) scores,
-                   Ints(n + 1) start SPLITS(h), Reals(h, d) hidden, Reals(d) u, double sigma2, Ints(n + 1) indptr SPLITS(g), Ints(g) indices BELOW(c),
+KERNEL draw_gaps(Random rng, Statistics rows, Reals(d) u, double sigma2, Gaps gaps,
                  Reals(c, d) axes, RealsOut(g) values) {
-    Statistics rows = {entries.rows, scores.columns, hidden.rows, entries, residual, scores, start, hidden};
-    Gaps gaps = {indptr, indices};
     REQUIRE_REDUCED(rows);
     Index d = rows.d;
     SCRATCH;
