@@ -1,7 +1,8 @@
 """Bayesian density estimation and piecewise multi-output GPs for data with very many columns."""
 
 from pymc_geode import cov
-from pymc_geode.density.basis import Basis, fit_basis
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.crossfit import fit_basis
 from pymc_geode.geode.distribution import Geode
 from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.geode.prior import geode_prior

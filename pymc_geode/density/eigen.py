@@ -55,3 +55,14 @@ def leading_eigen(matrix: np.ndarray, k: int) -> Eigen:
     else:
         values, vectors = np.linalg.eigh(matrix)
     return _tidy(values, vectors, k)
+
+
+def leading_singular(matrix: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The k leading left vectors, squared singular values and right vectors. Past the rank, zeros."""
+    short = matrix if len(matrix) <= matrix.shape[1] else matrix.T
+    if len(short) > 8 * KRYLOV_BLOCKS * (k + OVERSAMPLING):
+        [(squares, vectors)] = krylov_eigen(lambda b: [short @ (short.T @ b[0])], len(short), 1, k)
+    else:
+        squares, vectors = leading_eigen(short @ short.T, k)
+    other = short.T @ (vectors / np.sqrt(np.where(squares > 0, squares, np.inf)))
+    return (vectors, squares, other) if short is matrix else (other, squares, vectors)

@@ -2,21 +2,26 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from pymc.util import RandomState
 from scipy.special import logsumexp
 
 from pymc_geode.density.basis import Basis
+from pymc_geode.density.cells import locate
+from pymc_geode.density.checks import held_out_cells, wild_concerns
 from pymc_geode.density.predict import Variances
-from pymc_geode.density.statistics import Projection, project, ragged_positions
+from pymc_geode.density.statistics import Projection, ragged_positions
+from pymc_geode.density.uncertainty import ColumnRegressions, SharedErrors
+from pymc_geode.results.calibration import HeldOut
 from pymc_geode.results.fit import Fit, evenly
 from pymc_geode.results.imputation import Filler, mixture_summary
 from pymc_geode.results.labels import labelled, tail_probability
 from pymc_geode.runtime import parallel_map, require_memory
+from pymc_geode.tables.alignment import Side
 from pymc_geode.tables.inputs import Table, as_new_rows, whole_number
 
 COMPLETE_DRAWS = 400
@@ -24,6 +29,22 @@ GAP_DRAWS = 24
 POOLED_ABOVE = 24  # With more axes than this, a factorisation per row and draw is too dear.
 
 type Nodes = Sequence[Variances]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """The rows that a caller asks about."""
+
+    given: Table
+    table: Table  # The same, with its columns in the training order.
+    covariates: np.ndarray  # (n, q) less their training means
+    chosen: np.ndarray  # The positions of the rows that are wanted.
+    parts: list[Projection]  # Those rows.
+
+    @cached_property
+    def gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and column of each of the table's gaps, in row order."""
+        return self.table.scan.gaps.nonzero()
 
 
 class DensityFit(Fit):
@@ -75,26 +96,26 @@ class DensityFit(Fit):
     def _chunks(self, rows: Projection, draws: int) -> list[Projection]:
         return rows.chunks(draws)
 
-    def _rows(self, Y_new: Any, rows: Any) -> tuple[Table, Table, np.ndarray, list[Projection]]:
-        """The data as given and in training order, the rows asked for, and their projections."""
-        if Y_new is None:
-            given = table = self.table
-            parts = self.basis.held_out
-        else:
+    def _rows(
+        self, Y_new: object, rows: object, covariates: object = None, aside: bool = False
+    ) -> Request:
+        """Read some rows and project them, as :meth:`Basis.views` does."""
+        given = table = self.table
+        if Y_new is not None:
             given, table = as_new_rows(Y_new, self.table)
-            parts = [project(table, self.basis.mean, self.basis.axes)]
-        chosen = given.locate(0, rows)
+        known = self.basis.covariates_of(given if covariates is not None else table, covariates)
+        parts, chosen = self.basis.views(table, known, aside=aside), given.locate(0, rows)
         if rows is not None:
             parts = [part.take(np.flatnonzero(np.isin(part.rows, chosen))) for part in parts]
-        return given, table, chosen, parts
+        return Request(given, table, known, chosen, parts)
 
-    def _over_rows(
+    def _over_rows[T](
         self,
         parts: Sequence[Projection],
-        work: Callable[[Projection, Nodes], Any],
+        work: Callable[[Projection, Nodes], T],
         nodes: Nodes | None,
         only_gaps: bool = False,
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    ) -> Iterator[tuple[Projection, T]]:
         """Run ``work`` on chunks of rows, each with the draws that suit it."""
         tasks = []
         for part in parts:
@@ -102,73 +123,153 @@ class DensityFit(Fit):
             for kind in (True,) if only_gaps else (False, True):
                 if (gappy == kind).any():
                     used = nodes or self._default_draws[kind]
-                    rows = (
-                        part if (gappy == kind).all() else part.take(np.flatnonzero(gappy == kind))
-                    )
+                    rows = part.take(np.flatnonzero(gappy == kind))
                     tasks += [(chunk, used) for chunk in self._chunks(rows, len(used[0].sigma2))]
-        return parallel_map(lambda task: (task[0].rows, work(*task)), tasks, "Predicting")
+        return parallel_map(lambda task: (task[0], work(*task)), tasks, "Predicting")
 
     def _per_row(
         self,
-        work: Callable[[Projection, Nodes], Any],
-        Y_new: Any,
-        rows: Any,
+        work: Callable[[Projection, Nodes], np.ndarray],
+        request: Request,
         draws: int | None,
         *dims: str,
     ) -> xr.DataArray:
-        given, _, chosen, parts = self._rows(Y_new, rows)
+        given, chosen = request.given, request.chosen
         nodes = None if draws is None else self._chosen(draws)
-        positions, values = map(np.concatenate, zip(*self._over_rows(parts, work, nodes)))
+        parts, found = zip(*self._over_rows(request.parts, work, nodes))
+        positions = np.concatenate([part.rows for part in parts])
         order = np.argsort(positions)
-        values = values[order[np.searchsorted(positions, chosen, sorter=order)]]
+        values = np.concatenate(found)[order[np.searchsorted(positions, chosen, sorter=order)]]
         result = xr.DataArray(values, dims=(given.dims[0], *dims))
         return labelled(result, {given.dims[0]: given.rows[chosen]})
 
     def logpdf(
-        self, Y_new: Any = None, *, rows: Any = None, draws: int | None = None
+        self,
+        Y_new: object = None,
+        *,
+        covariates: object = None,
+        rows: object = None,
+        draws: int | None = None,
     ) -> xr.DataArray:
         """The posterior predictive log density of each row, with its gaps integrated out.
 
         Parameters
         ----------
-        Y_new : array, DataFrame or DataArray, optional
-            New rows. By default, the training rows, scored out of fold.
+        Y_new : array, frame or DataArray, optional
+            By default, the training rows. Those are scored out of fold, however they come.
+        covariates : array or frame, optional
+            Those of the new rows, if the fit has any.
         rows : labels, optional
             Score just these rows.
         draws : int, optional
             How many posterior draws to average over.
+
+        Returns
+        -------
+        DataArray
+            One number per row, in nats.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(50, 20))
+        >>> fit = pmg.fit_geode(Y, random_seed=0)
+        >>> bool(fit.logpdf(3 * Y[:1]).item() < fit.logpdf().min())
+        True
         """
 
         def work(part: Projection, nodes: Nodes) -> np.ndarray:
             logp = self._log_densities(part, nodes)
             return (logsumexp(logp, axis=0) - np.log(len(logp))) * (part.entries > 0) + 0.0
 
-        return self._per_row(work, Y_new, rows, draws).rename("logpdf")
+        return self._per_row(work, self._rows(Y_new, rows, covariates), draws).rename("logpdf")
 
-    def _filler(self, Y_new: Any, rows: Any, columns: Any) -> tuple[Filler, list[Projection]]:
-        given, table, chosen, parts = self._rows(Y_new, rows)
-        if Y_new is None:
-            # Large data is shared with the caller, who may have changed it since.
-            given = table = table if table.is_small else replace(table)
-            if not np.array_equal(table.scan.hashes, self.basis.hashes):
-                raise ValueError("The training data has changed since it was fitted. Fit it again.")
-        return Filler(table, given, chosen, columns), parts
+    def _filler(
+        self, Y_new: object, rows: object, columns: object, covariates: object
+    ) -> tuple[Filler, Request]:
+        shared = Y_new is None and not self.table.is_small  # The caller may have changed it since.
+        if shared and not np.array_equal(replace(self.table).scan.hashes, self.basis.hashes):
+            raise ValueError("The training data has changed since it was fitted. Fit it again.")
+        request = self._rows(Y_new, rows, covariates, aside=True)
+        return Filler(request.table, request.given, request.chosen, columns), request
+
+    def _at_gaps(
+        self,
+        request: Request,
+        work: Callable[[Projection, Nodes], np.ndarray],
+        nodes: Nodes | None,
+        count: int,
+    ) -> np.ndarray:
+        """(count, gaps) from ``work``, in the data's units. The second line, if any, is a deviation."""
+        (rows, columns), basis = request.gaps, self.basis
+        found = np.zeros((count, len(rows)))
+        for part, values in self._over_rows(request.parts, work, nodes, only_gaps=True):
+            cells = part.gap_cells  # These include any wild cells, which keep their values.
+            if part.gaps.nnz == len(
+                at := ragged_positions(request.table.scan.gaps.indptr, part.rows)
+            ):
+                found[:, at] = values
+            else:
+                real, within = locate((rows[at], columns[at]), cells, len(basis.mean))
+                found[:, at[within]] = values[:, real]
+        found *= basis.noise.scale[columns]
+        for covariate, effect in zip(request.covariates.T, basis.effects.T):
+            found[np.arange(count) != 1] += covariate[rows] * effect[columns]
+        return found
+
+    def _gap_summaries(self, request: Request, tail: float, draws: int | None) -> np.ndarray:
+        """(4, gaps): the mean, deviation and both quantiles of each gap, in row order."""
+
+        def work(part: Projection, nodes: Nodes) -> np.ndarray:
+            entries = np.repeat(part.entries, np.diff(part.gaps.indptr))
+            dof = self.basis.noise.predictive_dof(entries, part.columns[part.gaps.indices])
+            weight, mean, variance = self._gap_mixtures(part, nodes)
+            return mixture_summary(weight, mean, variance, tail, dof)
+
+        return self._at_gaps(request, work, None if draws is None else self._chosen(draws), 4)
+
+    @cached_property
+    def _regressions(self) -> ColumnRegressions:
+        return ColumnRegressions.of(self.basis)
+
+    def _gap_draws(
+        self, request: Request, n: int, rng: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """n joint draws of the gaps, in row order."""
+        basis, errors = self.basis, None
+        if basis.noise.adaptive and len(request.gaps[0]):
+            mean, sd = self._gap_summaries(request, 0.25, None)[:2]
+            rows = basis.project(request.table, request.covariates, aside=True)
+            design = self._regressions.design(rows, request.covariates)
+            errors = SharedErrors(self._regressions, design, *request.gaps)
+        for draw in rng.integers(len(self._nodes[0].sigma2), size=(n, 1)):
+            seed = int(rng.integers(2**62))
+
+            def work(part: Projection, nodes: Nodes, seed: int = seed) -> np.ndarray:
+                return self._draw_gaps(np.random.default_rng([seed, part.rows[0]]), part, nodes)[
+                    None
+                ]
+
+            [fills] = self._at_gaps(request, work, [node.take(draw) for node in self._nodes], 1)
+            yield errors(rng, fills, mean, sd) if errors else fills
 
     def impute(
         self,
-        Y_new: Any = None,
+        Y_new: object = None,
         *,
+        covariates: object = None,
         ci_prob: float | None = None,
-        rows: Any = None,
-        columns: Any = None,
+        rows: object = None,
+        columns: object = None,
         draws: int | None = None,
     ) -> xr.Dataset:
         """Fill the gaps, with equal-tailed intervals.
 
         Parameters
         ----------
-        Y_new : array, DataFrame or DataArray, optional
+        Y_new : array, frame or DataArray, optional
             New rows. By default, the training data, each row filled out of fold.
+        covariates : array or frame, optional
+            Those of the new rows, if the fit has any.
         ci_prob : float, optional
             By default, ArviZ's ``stats.ci_prob``.
         rows, columns : labels, optional
@@ -179,52 +280,90 @@ class DensityFit(Fit):
         Returns
         -------
         Dataset
-            ``mean``, ``sd``, ``lower`` and ``upper``. Observed entries are kept, with ``sd`` 0.
+            ``mean``, ``sd``, ``lower`` and ``upper``. Observed entries are kept, with ``sd`` 0. So
+            are wild cells, but no fill depends on them.
+
+        Examples
+        --------
+        >>> rng = np.random.default_rng(0)
+        >>> Y = np.outer(rng.normal(size=50), np.ones(20)) + 0.1 * rng.normal(size=(50, 20))
+        >>> filled = pmg.fit_geode(Y, random_seed=0).impute([np.nan] + 19 * [2.0])
+        >>> round(float(filled["mean"][0, 0]), 1)
+        2.0
         """
         tail = tail_probability(ci_prob)
-        filler, parts = self._filler(Y_new, rows, columns)
-        fills = np.zeros((4, filler.gaps.nnz))
-
-        def work(part: Projection, nodes: Nodes) -> np.ndarray:
-            weight, mean, variance = self._gap_mixtures(part, nodes)
-            return mixture_summary(weight, mean, variance, tail)
-
-        nodes = None if draws is None else self._chosen(draws)
-        for positions, summary in self._over_rows(parts, work, nodes, only_gaps=True):
-            fills[:, ragged_positions(filler.gaps.indptr, positions)] = summary
-        return filler.summaries(fills, tail)
+        filler, request = self._filler(Y_new, rows, columns, covariates)
+        return filler.summaries(self._gap_summaries(request, tail, draws), tail)
 
     def sample_imputations(
         self,
         n: int,
-        Y_new: Any = None,
+        Y_new: object = None,
         *,
-        rows: Any = None,
-        columns: Any = None,
-        random_seed: Any = None,
+        covariates: object = None,
+        rows: object = None,
+        columns: object = None,
+        random_seed: RandomState = None,
     ) -> xr.DataArray:
-        """n completed tables for multiple imputation, each a joint posterior draw of the gaps.
+        """Completed tables for multiple imputation, each a joint posterior draw of the gaps.
 
-        The other arguments are those of :meth:`impute`.
+        Each also draws the columns' means, loadings and scales, so that Rubin's rules hold.
+
+        Parameters
+        ----------
+        n : int
+        Y_new, covariates, rows, columns
+            As for :meth:`impute`.
+        random_seed : int or Generator, optional
+
+        Returns
+        -------
+        DataArray
+            Imputations by rows by columns.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(50, 20))
+        >>> Y[3, 4] = np.nan
+        >>> pmg.fit_geode(Y, random_seed=0).sample_imputations(5).shape
+        (5, 50, 20)
         """
-        filler, parts = self._filler(Y_new, rows, columns)
+        filler, request = self._filler(Y_new, rows, columns, covariates)
         tables, rng = filler.reserve(whole_number(n, "n")), np.random.default_rng(random_seed)
-        draws = rng.integers(len(self._nodes[0].sigma2), size=(n, 1))
-        fills = np.zeros(filler.gaps.nnz)
-        for i, draw in enumerate(draws):
-            seed = int(rng.integers(2**62))
-
-            def work(part: Projection, nodes: Nodes, seed: int = seed) -> np.ndarray:
-                return self._draw_gaps(np.random.default_rng([seed, part.rows[0]]), part, nodes)
-
-            nodes = [node.take(draw) for node in self._nodes]
-            for positions, values in self._over_rows(parts, work, nodes, only_gaps=True):
-                fills[ragged_positions(filler.gaps.indptr, positions)] = values
-            tables[i] = filler.completed(fills)
+        for table, fills in zip(tables, self._gap_draws(request, n, rng)):
+            table[:] = filler.completed(fills)
         return filler.draws(tables)
 
-    def sample(self, n: int = 1, *, columns: Any = None, random_seed: Any = None) -> xr.DataArray:
-        """n new rows from the posterior predictive distribution, or just some of their columns."""
+    def sample(
+        self,
+        n: int = 1,
+        *,
+        covariates: object = None,
+        columns: object = None,
+        random_seed: RandomState = None,
+    ) -> xr.DataArray:
+        """New rows from the posterior predictive distribution.
+
+        Parameters
+        ----------
+        n : int
+        covariates : array or frame of n rows, optional
+            If the fit has any. By default, each is at its training mean.
+        columns : labels, optional
+            Draw just these.
+        random_seed : int or Generator, optional
+
+        Returns
+        -------
+        DataArray
+            Rows by columns.
+
+        Examples
+        --------
+        >>> fit = pmg.fit_geode(np.random.default_rng(0).normal(size=(50, 20)), random_seed=0)
+        >>> fit.sample(3, columns=[0, 7]).shape
+        (3, 2)
+        """
         chosen, table = self.table.locate(1, columns), self.table
         n_bytes = 16 * whole_number(n, "n") * (len(chosen) + self.basis.max_dim)
         require_memory(n_bytes, f"Drawing {n:,} rows", "Ask for fewer, or choose `columns=`.")
@@ -234,11 +373,18 @@ class DensityFit(Fit):
         values = rng.standard_normal((n, len(chosen)))
         values *= np.sqrt(sigma2)[:, None]
         values += latent @ self.basis.axes[at, : latent.shape[1]].T
+        if np.isfinite(nu := self.basis.noise.nu):
+            values /= np.sqrt(rng.gamma(nu / 2, 2 / nu, (n, 1)))
+        values *= self.basis.noise.scale[at]
         values += self.basis.mean[at]
+        if covariates is not None:
+            values += (
+                self.basis.covariates.of_new_rows(covariates, Side(n)) @ self.basis.effects[at].T
+            )
         return labelled(xr.DataArray(values, dims=table.dims), {table.dims[1]: table.columns[at]})
 
     def _log_likelihood(self, draws: int | None) -> xr.DataArray:
-        sizes, parts = self.idata["posterior"].sizes, self.basis.held_out
+        sizes, parts = self.idata["posterior"].sizes, self.basis.whole_rows
         if draws is None:
             d = max(node.u.shape[1] for node in self._pooled)
             hidden = np.concatenate([np.minimum(np.diff(part.gaps.indptr), d) for part in parts])
@@ -249,18 +395,29 @@ class DensityFit(Fit):
         require_memory(40 * len(flat) * self.table.shape[0], "The log likelihood", "Lower `draws`.")
         values: np.ndarray = np.empty((len(flat), self.table.shape[0]))
         nodes = [node.take(flat) for node in self._nodes]
-        for positions, logp in self._over_rows(parts, self._log_densities, nodes):
-            values[:, positions] = logp
+        for part, logp in self._over_rows(parts, self._log_densities, nodes):
+            values[:, part.rows] = logp
         values = values.reshape(sizes["chain"], len(kept), -1)
         return self._label(xr.DataArray(values, {"draw": kept}, ("chain", "draw", "row")))
 
     def _describe_data(self) -> str:
         (n, width), parts = self.table.shape, self.basis.held_out
-        gaps = sum(part.gaps.nnz for part in parts)
+        gaps = sum(part.gaps.nnz for part in parts) - len(self.basis.wild)
         text = f"{n:,} rows by {width:,} features"
         return text + (f", with {gaps:,} gaps ({gaps / (n * width):.1%})" if gaps else "")
 
+    def _held_out(self) -> HeldOut | None:
+        def predict(rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+            return self._log_densities(rows, self._pooled)[0], self._gap_mixtures(
+                rows, self._pooled
+            )
+
+        return held_out_cells(self.basis, predict) if self.basis.cross_fit else None
+
     def _model_concerns(self) -> list[str]:
-        if self.basis.cross_fit or self.table.shape[0] > 20 * self.table.shape[1]:
-            return []
-        return ["Without cross-fitting, intervals on new rows are too narrow for data this wide."]
+        found = wild_concerns(self.basis)
+        if not self.basis.cross_fit and self.table.shape[0] <= 20 * self.table.shape[1]:
+            found.append(
+                "Without cross-fitting, intervals on new rows are too narrow for data this wide."
+            )
+        return found

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from pymc_geode import kernels
-from pymc_geode.density.statistics import Projection, Statistics
+from pymc_geode.density.statistics import Projection
 
 COPY_FLOPS = 50.0  # What moving a number through memory costs, roughly.
 MAX_SHARED_COLUMNS = 2000
@@ -69,18 +69,18 @@ def _on_blocks(
     gaps, keep = rows.gaps, np.sqrt(1 - variances.u[0])
     scaled = rows.axes * keep
     mean = (rows.scores * keep @ scaled.T)[gaps.nonzero()]
-    found = mean, np.empty((len(rows.rows), 2)), np.empty(gaps.nnz * moments)
+    found = mean, np.empty(len(rows.rows)), np.empty(gaps.nnz * moments)
     precision = np.eye(len(scaled)) - scaled @ scaled.T
-    singular = kernels.density.condition_on_blocks(gaps, precision, *found)
+    draw = variances.u[0], variances.sigma2[0]
+    singular = kernels.density.condition_on_blocks(rows.at_mean(), *draw, gaps, precision, *found)
     return None if singular else found
 
 
 def log_densities(rows: Projection, variances: Variances) -> np.ndarray:
     """(draws, n), with the gaps integrated out."""
-    u, sigma2 = variances.u, variances.sigma2
     if found := _on_blocks(rows, variances, moments=False):
-        logp = Statistics.complete(rows.entries, rows.residual, rows.scores).log_density(u, sigma2)
-        return (logp + found[1] @ [-0.5, 0.5 / sigma2[0]]) * (rows.entries > 0)
+        return found[1][None]
+    u, sigma2 = variances.u, variances.sigma2
     return np.hstack([part.statistics().log_density(u, sigma2) for part in rows.chunks()])
 
 
@@ -88,7 +88,7 @@ def gap_moments(rows: Projection, variances: Variances) -> tuple[np.ndarray, np.
     """The predictive mean and variance of each gap, in row order."""
     if found := _on_blocks(rows, variances, moments=True):
         mean, _, variance = found
-        return mean + rows.mean[rows.gaps.indices], variances.sigma2 * variance
+        return mean + rows.mean[rows.gaps.indices], variance
     mean, variance = np.hstack([_moments_by_row(part, variances) for part in rows.chunks()])
     return mean, variance
 

@@ -5,14 +5,14 @@ short side is long, that matrix is never formed, and randomized passes find its 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import cached_property, partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from pymc_geode.density.completion import Completion
 from pymc_geode.density.eigen import Eigen, krylov_eigen, leading_eigen
 from pymc_geode.density.statistics import ALL_ROWS, squared_lengths
 from pymc_geode.runtime import parallel_map
@@ -21,9 +21,11 @@ from pymc_geode.tables.inputs import Table
 
 MAX_STORED_SIDE = 3000
 
+type Work = Callable[..., Result]
 
-def _centred(axis: int, raw: np.ndarray, offset: np.ndarray, fills: Any) -> np.ndarray:
-    """A float64 block less the column means, its gaps filled, with the long axis first."""
+
+def _centred(axis: int, raw: np.ndarray, offset: np.ndarray, fills: sparse.csr_array) -> np.ndarray:
+    """A float64 block less the offsets, its gaps filled, with the long axis first."""
     block = np.subtract(raw, offset, dtype=float)
     block = block.T if axis else block
     if fills.nnz:
@@ -31,217 +33,271 @@ def _centred(axis: int, raw: np.ndarray, offset: np.ndarray, fills: Any) -> np.n
     return block
 
 
-def _wide_block(work: Any, raw: np.ndarray, fills: Any, offset: np.ndarray, *along: Any) -> Result:
+def _wide_block(
+    work: Work, raw: np.ndarray, fills: sparse.csr_array, offset: np.ndarray, *along: np.ndarray
+) -> Result:
     return work(_centred(1, raw, offset, fills), *along)
 
 
-def _tall_block(work: Any, offset: np.ndarray, raw: np.ndarray, fills: Any, *along: Any) -> Result:
+def _tall_block(
+    work: Work, offset: np.ndarray, raw: np.ndarray, fills: sparse.csr_array, *along: np.ndarray
+) -> Result:
     return work(_centred(0, raw, offset, fills), *along)
 
 
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A table made ready for its axes to be found: filled, scaled and weighted, without a copy."""
+
+    table: Table
+    design: np.ndarray  # (N, q) ones, then any covariates
+    offset: np.ndarray  # (D,) close to each column's mean
+    scale: np.ndarray  # (D,)
+    weights: np.ndarray  # (N,) 0 for a row with no data
+    fills: sparse.csr_array  # Less the offsets, at gaps and wild cells, with the long axis first.
+    spread: np.ndarray | None = None  # (D,) or (D, D) the fills' covariance, averaged over rows
+    sums: Sequence[np.ndarray] = ()  # What its route would make of a first pass, if already made.
+
+    @property
+    def stored(self) -> bool:
+        """Whether the short side is short enough to hold a square matrix of it."""
+        return min(self.table.shape) <= MAX_STORED_SIDE
+
+    def run(self, work: Work, *along: np.ndarray, least: int = 16) -> Result:
+        """A pass over blocks that are filled, centred and have the long axis first."""
+        values = self.table.values
+        if long_axis(values):
+            run, along = partial(_wide_block, work), (self.offset, *along)
+        else:
+            run = partial(_tall_block, work, self.offset)
+        return over_blocks(values, run, self.fills, *along, label="Finding axes", least=least)
+
+
+class Subspace(NamedTuple):
+    """At c columns, each divided by its scale."""
+
+    effects: np.ndarray  # (c, q) of the design. The first is the mean, less the offset.
+    axes: np.ndarray  # (c, d)
+
+
+class Scores(NamedTuple):
+    """Of some filled rows."""
+
+    length: np.ndarray  # (n,) squared distance from the mean
+    scores: np.ndarray  # (n, d)
+
+
 class Route(ABC):
-    """Fits one subspace per split, each to the rows outside the fold that the split names.
+    """Fits one subspace per split, each to the rows outside the fold that the split names."""
 
-    ``completion`` fills the gaps, if there are any. Rows whose fold is negative have no data, and
-    are never fitted.
-    """
+    def __init__(self, data: Prepared, folds: np.ndarray) -> None:
+        self.data, self.folds = data, folds
+        self.sums = data.sums or self._first_pass()
 
-    def __init__(
-        self, table: Table, completion: Completion | None, folds: np.ndarray, splits: Sequence[int]
-    ) -> None:
-        self.table, self.folds, self.splits = table, folds, list(splits)
-        empty = sparse.csr_array((max(table.shape), min(table.shape)))
-        self.fills = completion.fills() if completion else empty
-        self.spread = completion.model.spread if completion else None
-        self.stored = min(table.shape) <= MAX_STORED_SIDE
-        self.training = {split: (folds != split) & (folds >= 0) for split in splits}
-        self.eigen: dict[int, Eigen] = {}
+    def weights(self, split: int) -> np.ndarray:
+        """(N,) those of the rows that a split is fitted to, and 0 for the others."""
+        return self.data.weights * ((self.folds != split) | (split == ALL_ROWS))
 
     def held_out(self, split: int) -> np.ndarray:
         """The rows that a split scores: its fold, or every row if it leaves none out."""
         return np.flatnonzero((self.folds == split) | (split == ALL_ROWS))
 
-    def _pass(self, work: Any, *along: Any, least: int = 16) -> Result:
-        values, offset = self.table.values, self.table.scan.mean
-        if long_axis(values):
-            run, along = partial(_wide_block, work), (offset, *along)
-        else:
-            run = partial(_tall_block, work, offset)
-        return over_blocks(values, run, self.fills, *along, label="Finding axes", least=least)
-
-    def solve(self, n_axes: int) -> None:
-        """Find each split's leading axes."""
-        if self.stored:
-            self._matrices  # noqa: B018  (read the data before the threads start)
+    def solve(self, splits: Sequence[int], n_axes: int) -> dict[int, Eigen]:
+        """Each split's leading eigenvalues and vectors."""
+        if self.data.stored:
             solve = partial(self._solve_stored, n_axes)
-            found = list(parallel_map(solve, self.splits, "Cross-fitting"))
-        else:
-            found = krylov_eigen(self._products, min(self.table.shape), len(self.splits), n_axes)
-        self.eigen = dict(zip(self.splits, found))
+            return dict(zip(splits, parallel_map(solve, splits, "Cross-fitting")))
+        products, side = partial(self._products, splits), min(self.data.table.shape)
+        return dict(zip(splits, krylov_eigen(products, side, len(splits), n_axes)))
 
-    @property
     @abstractmethod
-    def _matrices(self) -> Any:
-        """What the stored route keeps from its pass over the data."""
+    def _first_pass(self) -> Sequence[np.ndarray]:
+        """The sums that serve every split."""
 
     @abstractmethod
     def _solve_stored(self, n_axes: int, split: int) -> Eigen:
-        """One split's eigenpairs, from the stored matrices."""
+        """One split's eigenpairs, from the stored sums."""
 
     @abstractmethod
-    def _products(self, blocks: list[np.ndarray]) -> Sequence[np.ndarray]:
+    def _products(self, splits: Sequence[int], blocks: list[np.ndarray]) -> Sequence[np.ndarray]:
         """Each split's matrix times its block, in one pass."""
 
     @abstractmethod
-    def scores(self, rows: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """By split: some filled rows' squared distances from its mean, and their scores."""
+    def scores(self, eigen: dict[int, Eigen], rows: dict[int, np.ndarray]) -> dict[int, Scores]:
+        """Some rows for each of some splits, on its subspace."""
 
     @abstractmethod
     def subspaces(
-        self, columns: dict[int, np.ndarray], n_axes: int
-    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        """By split: its mean less the column means, and its axes, at some columns."""
+        self, eigen: dict[int, Eigen], columns: dict[int, np.ndarray]
+    ) -> dict[int, Subspace]:
+        """Each of some splits' subspace, at some columns."""
 
 
-def _gram(block: np.ndarray) -> Result:
+def _marks(size: int, chosen: dict[int, np.ndarray]) -> np.ndarray:
+    marks = np.zeros((size, len(chosen)), bool)
+    for i, positions in enumerate(chosen.values()):
+        marks[positions, i] = True
+    return marks
+
+
+def _gram(block: np.ndarray, scale: np.ndarray) -> Result:
+    if (scale != 1).any():
+        block /= scale[:, None]
     return [block.T @ block], []
 
 
-def _gram_times(right: np.ndarray, block: np.ndarray) -> Result:
+def _gram_times(right: np.ndarray, block: np.ndarray, scale: np.ndarray) -> Result:
+    block /= scale[:, None]
     return [block.T @ (block @ right), np.einsum("ji,ji->i", block, block)], []
 
 
-def _combine_rows(weights: list[np.ndarray], block: np.ndarray, wanted: np.ndarray) -> Result:
-    picked = [block if want.all() else block[want] for want in wanted.T]
-    return [], [columns @ weight for columns, weight in zip(picked, weights)]
+def _combine_rows(
+    combinations: list[np.ndarray], block: np.ndarray, wanted: np.ndarray, scale: np.ndarray
+) -> Result:
+    picked = [slice(None) if want.all() else want for want in wanted.T]
+    return [], [block[at] @ rows / scale[at, None] for at, rows in zip(picked, combinations)]
 
 
 class Wide(Route):
     """Eigenvectors over the rows. Axes are combinations of rows, formed only where needed."""
 
-    @cached_property
-    def _matrices(self) -> np.ndarray:
-        return self._pass(_gram, least=self.table.shape[0])[0][0]
+    def _first_pass(self) -> Sequence[np.ndarray]:
+        data = self.data
+        return data.run(_gram, data.scale, least=len(self.folds))[0] if data.stored else ()
+
+    def _regression(self, split: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The weights' roots (N, 1), the design times them (N, q), and its pseudo-inverse."""
+        roots = np.sqrt(self.weights(split))[:, None]
+        return roots, roots * self.data.design, np.linalg.pinv(roots * self.data.design)
 
     def _solve_stored(self, n_axes: int, split: int) -> Eigen:
-        training = self.training[split]
-        gram = self._matrices[training][:, training]
-        means = gram.mean(axis=0)
-        gram -= means
-        gram -= (means - means.mean())[:, None]
+        roots, design, inverse = self._regression(split)
+        fitted = np.flatnonzero(roots)
+        design, inverse = design[fitted], inverse[:, fitted]
+        gram = (self.sums[0][fitted] * roots[fitted])[:, fitted] * roots[fitted, 0]
+        gram -= design @ (inverse @ gram)
+        gram -= (gram @ inverse.T) @ design.T
         values, vectors = leading_eigen(gram, n_axes)
-        padded = np.zeros((len(training), n_axes))
-        padded[training] = vectors
+        padded = np.zeros((len(roots), n_axes))
+        padded[fitted] = vectors
         return values, padded
 
     def _gram_times(self, blocks: list[np.ndarray]) -> tuple[list[np.ndarray], np.ndarray]:
-        right = np.hstack(blocks)
-        if self.stored:
-            product, diagonal = self._matrices @ right, self._matrices.diagonal()
+        right, data = np.hstack(blocks), self.data
+        if data.stored:
+            product, diagonal = self.sums[0] @ right, self.sums[0].diagonal()
         else:
-            (product, diagonal), _ = self._pass(partial(_gram_times, right), least=512)
+            (product, diagonal), _ = data.run(partial(_gram_times, right), data.scale, least=512)
         return np.hsplit(product, len(blocks)), diagonal
 
-    def _centre(self, split: int, block: np.ndarray) -> np.ndarray:
-        training = self.training[split]
-        return (block - block[training].mean(axis=0)) * training[:, None]
+    def _products(self, splits: Sequence[int], blocks: list[np.ndarray]) -> list[np.ndarray]:
+        fits = list(map(self._regression, splits))
+        inner = [r * (b - x @ (inverse @ b)) for (r, x, inverse), b in zip(fits, blocks)]
+        outer = [r * product for (r, _, _), product in zip(fits, self._gram_times(inner)[0])]
+        return [b - x @ (inverse @ b) for (_, x, inverse), b in zip(fits, outer)]
 
-    def _products(self, blocks: list[np.ndarray]) -> list[np.ndarray]:
-        products, _ = self._gram_times(list(map(self._centre, self.splits, blocks)))
-        return list(map(self._centre, self.splits, products))
+    def _combinations(self, split: int, eigen: Eigen) -> np.ndarray:
+        """(N, q + d): the combinations of rows that give each effect, then each axis."""
+        (values, vectors), (roots, design, inverse) = eigen, self._regression(split)
+        axes = vectors - design @ (inverse @ vectors)
+        return roots * np.hstack([inverse.T, axes / np.sqrt(np.where(values > 0, values, np.inf))])
 
-    def _weights(self, split: int) -> np.ndarray:
-        """(N, 1 + d): the combinations of rows that give the mean, then each axis."""
-        (values, vectors), training = self.eigen[split], self.training[split]
-        axes = self._centre(split, vectors) / np.sqrt(np.where(values > 0, values, np.inf))
-        return np.column_stack([training / training.sum(), axes])
-
-    def scores(self, rows: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        weights = [self._weights(split) for split in rows]
-        products, diagonal = self._gram_times(weights)
-        found = {}
-        for (split, chosen), weight, product in zip(rows.items(), weights, products):
-            of_mean = weight[:, 0] @ product
-            length = diagonal[chosen] - 2 * product[chosen, 0] + of_mean[0]
-            found[split] = np.maximum(length, 0), product[chosen, 1:] - of_mean[1:]
+    def scores(self, eigen: dict[int, Eigen], rows: dict[int, np.ndarray]) -> dict[int, Scores]:
+        combinations = [self._combinations(split, eigen[split]) for split in rows]
+        products, diagonal = self._gram_times(combinations)
+        q, found = self.data.design.shape[1], {}
+        for (split, chosen), combination, product in zip(rows.items(), combinations, products):
+            design, own = self.data.design[chosen], product[chosen]
+            of_mean = design @ (combination[:, :q].T @ product)
+            length = diagonal[chosen] + (design * (of_mean[:, :q] - 2 * own[:, :q])).sum(axis=1)
+            found[split] = Scores(np.maximum(length, 0), own[:, q:] - of_mean[:, q:])
         return found
 
     def subspaces(
-        self, columns: dict[int, np.ndarray], n_axes: int
-    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        wanted = np.zeros((self.table.shape[1], len(columns)), bool)
-        for i, chosen in enumerate(columns.values()):
-            wanted[chosen, i] = True
-        weights = [self._weights(split)[:, : 1 + n_axes].copy() for split in columns]
-        _, parts = self._pass(partial(_combine_rows, weights), wanted)
-        return {split: (part[:, 0], part[:, 1:]) for split, part in zip(columns, parts)}
+        self, eigen: dict[int, Eigen], columns: dict[int, np.ndarray]
+    ) -> dict[int, Subspace]:
+        data, q = self.data, self.data.design.shape[1]
+        work = partial(_combine_rows, [self._combinations(s, eigen[s]) for s in columns])
+        _, parts = data.run(work, _marks(len(data.scale), columns), data.scale)
+        return {split: Subspace(part[:, :q], part[:, q:]) for split, part in zip(columns, parts)}
 
 
-def _fold_sums(n_folds: int, scatter: bool, block: np.ndarray, folds: np.ndarray) -> Result:
+def _fold_sums(
+    n_folds: int, scatter: bool, block: np.ndarray, folds: np.ndarray, *per_row: np.ndarray
+) -> Result:
+    design, roots = per_row
+    if (roots != 1).any():
+        block *= roots[:, None]
     parts = [block[folds == fold] for fold in range(n_folds)]
-    sums = np.array([part.sum(axis=0) for part in parts])
-    return [sums, *(part.T @ part for part in parts if scatter)], []
+    crossed = [(roots[:, None] * design)[folds == fold].T @ part for fold, part in enumerate(parts)]
+    return [np.array(crossed), *(part.T @ part for part in parts if scatter)], []
 
 
-def _scatter_times(right: np.ndarray, block: np.ndarray, training: np.ndarray) -> Result:
-    mask = np.repeat(training, right.shape[1] // training.shape[1], axis=1)
-    return [block.T @ ((block @ right) * mask)], []
+def _scatter_times(right: np.ndarray, block: np.ndarray, weights: np.ndarray) -> Result:
+    spread_out = np.repeat(weights, right.shape[1] // weights.shape[1], axis=1)
+    return [block.T @ ((block @ right) * spread_out)], []
 
 
-def _score_rows(subspaces: list[Any], block: np.ndarray, wanted: np.ndarray) -> Result:
-    parts = []
-    for (mean, axes), want in zip(subspaces, wanted.T):
-        rows = block[want] - mean
+def _score_rows(
+    subspaces: list[Subspace], scale: np.ndarray, block: np.ndarray, *per_row: np.ndarray
+) -> Result:
+    (wanted, design), parts = per_row, []
+    block /= scale
+    for (effects, axes), want in zip(subspaces, wanted.T):
+        rows = block[want]
+        rows -= design[want] @ effects.T
         parts += [squared_lengths(rows), rows @ axes]
     return [], parts
 
 
 class Tall(Route):
-    """Eigenvectors over the columns, which are the axes themselves."""
+    """Eigenvectors over the columns, which are the axes themselves.
 
-    @cached_property
-    def _matrices(self) -> Sequence[np.ndarray]:
-        """Each fold's column sums, then, if they are stored, each fold's scatter matrix."""
-        work = partial(_fold_sums, self.folds.max() + 1, self.stored)
-        least = 8 * self.table.shape[1] if self.stored else 16
-        return self._pass(work, self.folds, least=min(least, 4096))[0]
+    Its sums are in the data's units: each fold's product with the design, then, if they are
+    stored, each fold's scatter matrix.
+    """
 
-    def _mean(self, split: int) -> np.ndarray:
-        sums = self._matrices[0]
-        return sums[np.arange(len(sums)) != split].sum(axis=0) / self.training[split].sum()
+    def _first_pass(self) -> Sequence[np.ndarray]:
+        data = self.data
+        work = partial(_fold_sums, self.folds.max() + 1, data.stored)
+        least = min(8 * len(data.scale), 4096) if data.stored else 16
+        return data.run(work, self.folds, data.design, np.sqrt(data.weights), least=least)[0]
+
+    def _regression(self, split: int) -> tuple[np.ndarray, np.ndarray]:
+        """The scaled rows' weighted product with the design, and its effects. Both are (D, q)."""
+        design, crossed = self.data.design, self.sums[0]
+        crossed = (crossed[np.arange(len(crossed)) != split].sum(axis=0) / self.data.scale).T
+        square = design.T * self.weights(split) @ design
+        return crossed, crossed @ np.linalg.pinv(square, rcond=1e-12, hermitian=True)
+
+    def scatter(self, split: int) -> np.ndarray:
+        """(D, D): of the scaled and weighted rows about their means, as expected given the gaps."""
+        (crossed, effects), data = self._regression(split), self.data
+        scatter = sum(part for fold, part in enumerate(self.sums[1:]) if fold != split)
+        if data.spread is not None:
+            spread = np.diag(data.spread) if data.spread.ndim == 1 else data.spread
+            scatter = scatter + np.count_nonzero(self.weights(split)) * spread
+        return scatter / np.outer(data.scale, data.scale) - effects @ crossed.T
 
     def _solve_stored(self, n_axes: int, split: int) -> Eigen:
-        mean = self._mean(split)
-        scatter = np.outer(mean, -self.training[split].sum() * mean)
-        if self.spread is not None:
-            scatter += self.training[split].sum() * self.spread
-        for fold, part in enumerate(self._matrices[1:]):
-            if fold != split:
-                scatter += part
-        return leading_eigen(scatter, n_axes)
+        return leading_eigen(self.scatter(split), n_axes)
 
-    def _products(self, blocks: list[np.ndarray]) -> list[np.ndarray]:
-        training = np.column_stack(list(self.training.values()))
-        (product,), _ = self._pass(partial(_scatter_times, np.hstack(blocks)), training, least=512)
-        parts = zip(np.hsplit(product, len(blocks)), map(self._mean, self.splits), blocks)
-        return [p - n * np.outer(m, m @ b) for (p, m, b), n in zip(parts, training.sum(axis=0))]
+    def _products(self, splits: Sequence[int], blocks: list[np.ndarray]) -> list[np.ndarray]:
+        scale = self.data.scale[:, None]
+        work = partial(_scatter_times, np.hstack(blocks) / scale)
+        weights = np.column_stack(list(map(self.weights, splits)))
+        (product,), _ = self.data.run(work, weights, least=512)
+        parts = zip(np.hsplit(product / scale, len(blocks)), map(self._regression, splits), blocks)
+        return [part - effects @ (crossed.T @ block) for part, (crossed, effects), block in parts]
 
-    def scores(self, rows: dict[int, np.ndarray]) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        wanted = np.zeros((self.table.shape[0], len(rows)), bool)
-        for i, chosen in enumerate(rows.values()):
-            wanted[chosen, i] = True
-        subspaces = [(self._mean(split), self.eigen[split][1]) for split in rows]
-        _, parts = self._pass(partial(_score_rows, subspaces), wanted)
-        return dict(zip(rows, zip(parts[::2], parts[1::2])))
+    def scores(self, eigen: dict[int, Eigen], rows: dict[int, np.ndarray]) -> dict[int, Scores]:
+        data = self.data
+        subspaces = [Subspace(self._regression(split)[1], eigen[split][1]) for split in rows]
+        work = partial(_score_rows, subspaces, data.scale)
+        _, parts = data.run(work, _marks(len(self.folds), rows), data.design)
+        return dict(zip(rows, map(Scores, parts[::2], parts[1::2])))
 
     def subspaces(
-        self, columns: dict[int, np.ndarray], n_axes: int
-    ) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        return {s: (self._mean(s)[c], self.eigen[s][1][c, :n_axes]) for s, c in columns.items()}
-
-
-def route_for(
-    table: Table, completion: Completion | None, folds: np.ndarray, splits: Sequence[int]
-) -> Route:
-    """The route that suits the table's shape."""
-    return (Wide if long_axis(table.values) else Tall)(table, completion, folds, splits)
+        self, eigen: dict[int, Eigen], columns: dict[int, np.ndarray]
+    ) -> dict[int, Subspace]:
+        return {s: Subspace(self._regression(s)[1][c], eigen[s][1][c]) for s, c in columns.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,12 +9,12 @@ from scipy import sparse
 
 from pymc_geode import kernels
 from pymc_geode.runtime import require_memory
-from pymc_geode.tables.blocks import Result, long_axis, over_blocks, spans
-from pymc_geode.tables.inputs import Table
+from pymc_geode.tables.blocks import spans
 
 # The share of a row's squared length that rounding can move in or out of its residual.
 ROUNDING = 1e-12
 ALL_ROWS = -1  # In place of a fold's number: the subspace that leaves out no fold.
+BY_ROW = "entries", "residual", "scores", "offset", "nu"
 
 
 def squared_lengths(rows: np.ndarray) -> np.ndarray:
@@ -42,12 +41,21 @@ class Statistics(NamedTuple):
     scores: Any  # (n, d)
     start: Any  # (n + 1,) row i owns hidden[start[i]:start[i + 1]]
     hidden: Any  # (H, d) for each row, a factor of the axes' Gram matrix over its gaps
+    offset: Any  # (n,) added to the log density, such as the Jacobian of the columns' scales
+    nu: Any  # (n,) the degrees of freedom of each row's Student's t, or infinity
 
     @staticmethod
-    def complete(entries: np.ndarray, residual: np.ndarray, scores: np.ndarray) -> "Statistics":
+    def complete(
+        entries: np.ndarray,
+        residual: np.ndarray,
+        scores: np.ndarray,
+        offset: np.ndarray | float = 0.0,
+        nu: float = np.inf,
+    ) -> "Statistics":
         """Of rows with no gaps."""
-        start = np.zeros(len(entries) + 1, np.int64)
-        return Statistics(entries, residual, scores, start, np.empty((0, scores.shape[1])))
+        n, d = scores.shape
+        gaps = np.zeros(n + 1, np.int64), np.empty((0, d))
+        return Statistics(entries, residual, scores, *gaps, np.full(n, offset), np.full(n, nu))
 
     @staticmethod
     def empty(d: int) -> "Statistics":
@@ -56,24 +64,21 @@ class Statistics(NamedTuple):
 
     def take(self, rows: np.ndarray) -> "Statistics":
         """The statistics of some rows."""
+        by_row = {name: getattr(self, name)[rows] for name in BY_ROW}
         hidden = self.hidden[ragged_positions(self.start, rows)]
-        start = starts(np.diff(self.start)[rows])
-        return Statistics(self.entries[rows], self.residual[rows], self.scores[rows], start, hidden)
+        return Statistics(start=starts(np.diff(self.start)[rows]), hidden=hidden, **by_row)
 
     @staticmethod
     def join(parts: Sequence["Statistics"]) -> "Statistics":
         """Several sets of rows, end to end."""
         if len(parts) == 1:
             return parts[0]
-        entries, residual, scores, start, hidden = zip(*parts)
-        sizes = np.concatenate([np.diff(s) for s in start])
-        return Statistics(
-            np.concatenate(entries),
-            np.concatenate(residual),
-            np.concatenate(scores),
-            starts(sizes),
-            np.concatenate(hidden),
-        )
+        joined = {n: np.concatenate([getattr(p, n) for p in parts]) for n in (*BY_ROW, "hidden")}
+        return Statistics(start=starts(np.concatenate([np.diff(p.start) for p in parts])), **joined)
+
+    def weights(self, distance: np.ndarray) -> np.ndarray:
+        """Each row's expected weight, given its squared Mahalanobis distance."""
+        return (1 + self.entries / self.nu) / (1 + distance / self.nu)
 
     def log_density(self, u: np.ndarray, sigma2: np.ndarray) -> np.ndarray:
         """(draws, n), for ``u`` of shape (draws, d) and ``sigma2`` of shape (draws,)."""
@@ -86,7 +91,10 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Projection:
-    """Some rows of a table on one subspace, and that subspace's values at the rows' gaps."""
+    """Some rows of a table on one subspace, and that subspace's values at the rows' gaps.
+
+    Every column is divided by its scale.
+    """
 
     fold: int  # The fold that the subspace was fitted without.
     rows: np.ndarray  # (n,) positions in the table
@@ -96,19 +104,22 @@ class Projection:
     gaps: sparse.csr_array  # (n, c) over the columns in which these rows have gaps
     mean: np.ndarray  # (c,)
     axes: np.ndarray  # (c, d)
+    columns: np.ndarray  # (c,) positions in the table
+    offset: np.ndarray  # (n,) added to the log density
+    nu: float
 
     @property
     def residual(self) -> np.ndarray:
         """(n,) squared distance from the subspace, with gaps at its mean."""
         return np.maximum(self.length - squared_lengths(self.scores), 0) + ROUNDING * self.length
 
-    def take(self, chosen: Any) -> "Projection":
-        """Some of the rows, by position among them."""
-        fields = ("rows", "entries", "length", "scores", "gaps")
+    def take(self, chosen: np.ndarray | slice, trim: bool = True) -> "Projection":
+        """Some of the rows, by position among them. ``trim`` drops columns that they don't need."""
+        fields = ("rows", "entries", "length", "scores", "gaps", "offset")
         taken = {name: getattr(self, name)[chosen] for name in fields}
-        if taken["gaps"].nnz < 4 * len(self.mean):  # Some columns may no longer be needed.
+        if trim and taken["gaps"].nnz < 4 * len(self.mean):
             columns, taken["gaps"] = gap_columns(taken["gaps"])
-            taken |= {"mean": self.mean[columns], "axes": self.axes[columns]}
+            taken |= {name: getattr(self, name)[columns] for name in ("mean", "axes", "columns")}
         return replace(self, **taken)
 
     def leading(self, n_axes: int) -> "Projection":
@@ -125,6 +136,29 @@ class Projection:
             length -= self.gaps @ shift**2
             scores += self.gaps @ (axes * shift[:, None])
         return replace(self, length=length, scores=scores, mean=self.mean + shift, axes=axes)
+
+    @property
+    def gap_cells(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each gap's row and column in the table."""
+        return np.repeat(self.rows, np.diff(self.gaps.indptr)), self.columns[self.gaps.indices]
+
+    def revealed(self, known: np.ndarray, values: np.ndarray, scales: np.ndarray) -> "Projection":
+        """With the gaps in a mask observed after all: as ``values``, of columns with ``scales``."""
+        gaps = self.gaps
+
+        def matrix(data: np.ndarray, where: np.ndarray) -> sparse.csr_array:
+            first = np.append(0, np.cumsum(where))[gaps.indptr]
+            return sparse.csr_array((data, gaps.indices[where], first), shape=gaps.shape)
+
+        deviations = matrix(values / scales - self.mean[gaps.indices[known]], known)
+        return replace(
+            self,
+            entries=self.entries + np.diff(deviations.indptr),
+            length=self.length + deviations.power(2).sum(axis=1),
+            scores=self.scores + deviations @ self.axes,
+            offset=self.offset - matrix(np.log(scales), known).sum(axis=1),
+            gaps=matrix(gaps.data[~known], ~known),
+        )
 
     def split(self, size: float) -> list["Projection"]:
         """Equal parts of at most ``size`` rows."""
@@ -145,8 +179,12 @@ class Projection:
         require_memory(8 * start[-1] * d, "Integrating out the gaps", "Lower `max_dim`.")
         hidden = np.empty((start[-1], d))
         kernels.density.hidden_factors(self.gaps, self.axes, start, hidden)
+        return self.at_mean()._replace(start=start, hidden=hidden)
+
+    def at_mean(self) -> Statistics:
+        """With the gaps at the subspace's mean, and not integrated out."""
         scores = np.ascontiguousarray(self.scores)
-        return Statistics(self.entries, self.residual, scores, start, hidden)
+        return Statistics.complete(self.entries, self.residual, scores, self.offset, self.nu)
 
 
 def gap_columns(gaps: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
@@ -155,31 +193,6 @@ def gap_columns(gaps: sparse.csr_array) -> tuple[np.ndarray, sparse.csr_array]:
     used[gaps.indices] = True
     parts = gaps.data, (np.cumsum(used) - 1)[gaps.indices].astype(gaps.indices.dtype), gaps.indptr
     return np.flatnonzero(used), sparse.csr_array(parts, shape=(gaps.shape[0], used.sum()))
-
-
-def _project_block(axis: int, raw: np.ndarray, mean: np.ndarray, axes: np.ndarray) -> Result:
-    block = np.subtract(raw, mean, dtype=float)
-    length = squared_lengths(block)
-    if np.isnan(length).any():
-        block[np.isnan(block)] = 0
-        length = squared_lengths(block)
-    found = [length, block @ axes]
-    return (found, []) if axis else ([], found)
-
-
-def project(table: Table, mean: np.ndarray, axes: np.ndarray) -> Projection:
-    """Project every row of a table on a subspace."""
-    gaps = table.scan.gaps
-    if long_axis(table.values):
-        work = partial(_project_block, 1)
-        (length, scores), _ = over_blocks(table.values, work, mean, axes, label="Projecting")
-    else:
-        work = partial(_project_block, 0, mean=mean, axes=axes)
-        _, (length, scores) = over_blocks(table.values, work, label="Projecting")
-    entries = (table.shape[1] - np.diff(gaps.indptr)).astype(float)
-    columns, gaps = gap_columns(gaps)
-    rows = np.arange(len(length))
-    return Projection(ALL_ROWS, rows, entries, length, scores, gaps, mean[columns], axes[columns])
 
 
 def in_row_order(parts: Sequence[Projection]) -> Statistics:
@@ -210,21 +223,25 @@ def best_dimension(
 def estimate(statistics: Statistics) -> tuple[int, float, np.ndarray]:
     """Quick estimates of the dimension, sigma2 and u, for starting values and priors' scales."""
     d, used = statistics.scores.shape[1], statistics.entries > 0
-    n, hidden = used.sum(), np.diff(statistics.start)[used].sum()
-    entries, squares = statistics.entries.sum(), np.square(statistics.scores).sum(axis=0)
-    length = statistics.residual.sum() + squares.sum()
-    dim, sigma2 = best_dimension(squares, length, n, entries, np.log(n))
-    if hidden:  # A few rounds of EM, on as many rows as take a moment.
-        cost = (hidden / n) ** 2 * d + 300
-        rows = np.flatnonzero(used)[:: int(n * cost // 2e8) + 1]
-        statistics, n = statistics.take(rows), len(rows)
-        squares *= n / used.sum()
-        entries, hidden = statistics.entries.sum(), statistics.start[-1]
-        for _ in range(4):
-            u = np.minimum(sigma2 * n / np.maximum(squares, sigma2), 1)
-            _, quadratic, mean, variance = statistics.moments(u, sigma2)
-            squares = (mean**2 + sigma2 * variance).sum(axis=0)
-            length = quadratic.sum() + sigma2 * hidden + (1 - u) @ squares
-            dim, sigma2 = best_dimension(squares, length, n, entries + hidden, np.log(used.sum()))
+    total, hidden = int(used.sum()), np.diff(statistics.start)[used].sum()
+    heavy, price = np.isfinite(statistics.nu).any(), np.log(total)
+    if hidden or heavy:  # A few rounds of EM will follow, on as many rows as take a moment.
+        cost = (hidden / total) ** 2 * d + 30 * d + 300
+        statistics = statistics.take(np.flatnonzero(used)[:: int(total * cost // 2e8) + 1])
+        used = statistics.entries > 0
+    n, entries, squares = used.sum(), statistics.entries.sum(), np.square(statistics.scores)
+    lengths = statistics.residual + squares.sum(axis=1)
+    usual = np.median(lengths[used] / statistics.entries[used])
+    weights = statistics.weights(lengths / usual) if usual > 0 else np.ones(len(used))
+    squares = weights @ squares
+    dim, sigma2 = best_dimension(squares, weights @ lengths, n, entries, price)
+    for _ in range(4 if hidden or heavy else 0):
+        u, hidden = np.minimum(sigma2 * n / np.maximum(squares, sigma2), 1), statistics.start[-1]
+        _, quadratic, mean, variance = statistics.moments(u, sigma2)
+        weights = statistics.weights(quadratic / sigma2)
+        weights /= weights.mean()  # Parameter expansion (Liu, Rubin and Wu 1998).
+        squares = weights @ mean**2 + sigma2 * variance.sum(axis=0)
+        length = weights @ quadratic + sigma2 * hidden + (1 - u) @ squares
+        dim, sigma2 = best_dimension(squares, length, n, entries + hidden, price)
     u = np.minimum(sigma2 * n / np.maximum(squares, sigma2), 0.95)
     return dim, sigma2, np.where(np.arange(d) < dim, u, 1.0)

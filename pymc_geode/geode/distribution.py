@@ -1,8 +1,8 @@
 """The ``Geode`` distribution."""
 
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pymc as pm
@@ -39,12 +39,16 @@ class RowLogp(kernels.KernelOp):
         """The gradient of a marginal is the expected gradient of the complete row's density."""
         rows, u, sigma2, mean = inputs.rows, inputs.u, inputs.sigma2, outputs.mean
         weight = cotangent * (rows.entries > 0)
-        by_u = 1 / u - mean**2 / sigma2 - outputs.variance
+        precision = Statistics.weights(rows, outputs.quadratic / sigma2) / sigma2
+        by_u = 1 / u - precision[:, None] * mean**2 - outputs.variance
         return {
-            "rows.residual": -0.5 * weight / sigma2,
-            "rows.scores": weight[:, None] * ((1 - u) * mean - rows.scores) / sigma2,
+            "rows.residual": -0.5 * weight * precision,
+            "rows.scores": (weight * precision)[:, None] * ((1 - u) * mean - rows.scores),
+            "rows.offset": weight,
             "u": 0.5 * (weight[:, None] * by_u).sum(axis=0),
-            "sigma2": 0.5 * (weight * (outputs.quadratic / sigma2 - rows.entries)).sum() / sigma2,
+            "sigma2": 0.5
+            * (weight * (outputs.quadratic * precision - rows.entries)).sum()
+            / sigma2,
         }
 
 
@@ -72,51 +76,87 @@ def training_source(basis: Basis, rows: Any) -> Any:
     return pt.where(pt.eq(known[at], hashes), first[at], -1)
 
 
-def by_fold(rows: Any, folds: Any, matrices: np.ndarray) -> Any:
-    """Each row times its own fold's matrix, as one batched product. Fold -1 gives zeros."""
-    member = pt.eq(folds[:, None], np.arange(len(matrices))).astype("int64")
-    place = (pt.cumsum(member, axis=0) * member).sum(axis=1)  # From 1; place 0 collects the rest.
-    where = pt.zeros((len(matrices), place.max() + 1), "int64")[folds, place]
-    where = where.set(pt.arange(rows.shape[0]))
-    return pt.matmul(rows[where], matrices)[folds, place] * (folds >= 0)[:, None]
-
-
 def as_rows(basis: Basis, value: TensorVariable) -> TensorVariable:
     """A value as a matrix, checked each time that the graph runs."""
     width = len(basis.mean)
     return with_length(refuse_gaps(value), width, "Each row", "column").reshape((-1, width))
 
 
-def symbolic_statistics(basis: Basis, value: Any, mean: Any) -> Statistics:
+class Corrections(NamedTuple):
+    """What turns each training row on the full subspace into that row out of fold.
+
+    A free mean must meet one covariance in all rows. Under a covariance per fold, a direction that
+    belongs to one row is cheap in every fold but that row's own, and the mean is fitted to that row.
+    So moving the mean changes a row's distance as it would on the full subspace, and its distance
+    at the basis's own mean is the cross-fitted one. This is exact at the basis's estimate of u.
+    The last entry of each array is for rows that are not training rows.
+    """
+
+    residual: np.ndarray  # (N + 1,)
+    pull: np.ndarray  # (N + 1, d) what each score on the full subspace takes from the residual
+    shift: np.ndarray  # (N + 1, d) the scores out of fold are sign * (scores + shift)
+    sign: np.ndarray
+
+    @classmethod
+    @lru_cache(maxsize=1)
+    def of(cls, basis: Basis) -> "Corrections":
+        """Reads the training table once."""
+        full, own = basis.project(basis.table, aside=True), basis.training_statistics
+        sign = np.where(own.scores * full.scores < 0, -1.0, 1.0)
+        shift = sign * own.scores - full.scores
+        pull = 2 * basis.estimates[2] * shift
+        residual = own.residual - full.residual + (pull * full.scores).sum(axis=1)
+        last = [(0, 1), (0, 0)]
+        return cls(
+            np.append(residual, 0),
+            np.pad(pull, last),
+            np.pad(shift, last),
+            np.pad(sign, last, constant_values=1),
+        )
+
+
+def _looked_up(basis: Basis, source: TensorVariable) -> Statistics:
+    """What complete rows have apart from their distances: as in training, or as new rows."""
+    own, noise = basis.training_statistics, basis.noise
+    new = {"entries": len(basis.mean), "offset": -np.log(noise.scale).sum(), "nu": noise.nu}
+    found = {name: pt.as_tensor(np.append(getattr(own, name), new[name]))[source] for name in new}
+    start, hidden = pt.zeros(source.shape[0] + 1, "int64"), own.hidden[:0]
+    if len(basis.wild):
+        sizes = pt.as_tensor(np.append(np.diff(own.start), 0))[source]
+        start = pt.concatenate([start[:1], pt.cumsum(sizes)])
+        first = pt.repeat(pt.as_tensor(own.start)[source] - start[:-1], sizes)
+        hidden = pt.as_tensor(own.hidden)[first + pt.arange(start[-1])]
+    return Statistics(residual=None, scores=None, start=start, hidden=hidden, **found)
+
+
+def symbolic_statistics(basis: Basis, value: TensorVariable, mean: TensorVariable) -> Statistics:
     """Statistics as a graph of the rows and their mean."""
-    table = observed_table(value, vector=1)
-    rows = as_rows(basis, value)
-    deviation = rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)
-    folds = None
+    table, rows = observed_table(value, vector=1), as_rows(basis, value)
+    deviation = (rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)) / basis.noise.scale
     if table is not None:
-        fixed, source = basis.statistics(table), basis.training_rows(table)
-        entries, start, hidden = fixed.entries, fixed.start, fixed.hidden
-        if (source >= 0).any():
-            folds = pt.as_tensor(np.where(source >= 0, basis.folds[source], -1))
+        source = basis.training_rows(table)
+        found, trained = basis.statistics(table, any_covariates=True), (source >= 0).any()
+        if table.scan.gaps.nnz:
+            deviation = pt.where(table.scan.gaps.toarray(), 0.0, deviation)
     else:
-        if is_data(value):
-            folds = pt.as_tensor(np.append(basis.folds, -1))[training_source(basis, rows)]
-        known = pt.zeros(rows.shape[:1], "bool") if folds is None else folds >= 0
-        entries = pt.where(known, basis.varying.sum(), len(basis.mean)).astype(float)
-        start, hidden = pt.zeros(rows.shape[0] + 1, "int64"), np.empty((0, basis.max_dim))
-    if not basis.cross_fit:
-        folds = None
-    if folds is not None:
-        means, axes = basis.fold_subspaces
-        deviation -= pt.as_tensor(np.vstack([means - basis.mean, 0 * basis.mean]))[folds]
-    if table is not None and table.scan.gaps.nnz:
-        deviation = pt.where(table.scan.gaps.toarray(), 0.0, deviation)
-    scores = deviation @ basis.axes
-    if folds is not None:
-        scores = pt.where((folds >= 0)[:, None], by_fold(deviation, folds, axes), scores)
-    length = pt.square(deviation).sum(axis=1)
+        trained = is_data(value)
+        source = training_source(basis, rows) if trained else pt.full(rows.shape[:1], -1, "int64")
+        found = _looked_up(basis, source)
+    if trained and len(wild := basis.wild):
+        wild_rows, slot = np.unique(wild.rows, return_inverse=True)
+        slots, marks = (
+            np.full(len(basis.folds) + 1, -1),
+            np.zeros((len(wild_rows) + 1, len(basis.mean)), bool),
+        )
+        slots[wild_rows], marks[slot, wild.columns] = np.arange(len(wild_rows)), True
+        deviation = pt.where(pt.as_tensor(marks)[pt.as_tensor(slots)[source]], 0.0, deviation)
+    scores, length = deviation @ basis.axes, pt.square(deviation).sum(axis=1)
     residual = pt.maximum(length - pt.square(scores).sum(axis=1), 0) + ROUNDING * length
-    return Statistics(entries, residual, scores, start, hidden)
+    if trained and basis.cross_fit:
+        own = Corrections._make(pt.as_tensor(part)[source] for part in Corrections.of(basis))
+        residual += own.residual - (own.pull * scores).sum(axis=1)
+        scores = own.sign * (scores + own.shift)
+    return found._replace(residual=residual, scores=scores)
 
 
 def check_columns(basis: Basis, value: Any) -> None:
@@ -127,12 +167,18 @@ def check_columns(basis: Basis, value: Any) -> None:
         raise ValueError(f"Expected {len(basis.mean)} columns, got {value.type.shape[-1]}.")
 
 
-def statistics_of(basis: Basis, value: Any, mean: Any) -> Statistics:
-    """Arrays if the rows and their mean are constant, and otherwise a graph."""
+def statistics_of(basis: Basis, value: TensorVariable, mean: TensorVariable) -> Statistics:
+    """Arrays if the rows are constant and their mean is the basis's, and otherwise a graph."""
     check_columns(basis, value)
-    table = observed_table(value, vector=1)
-    if table is not None and np.array_equal(constant_value(mean), basis.mean):
-        return basis.statistics(table)
+    table, mean_value = observed_table(value, vector=1), constant_value(mean)
+    if table is not None and mean_value is not None:
+        if not len(basis.covariates):
+            own = np.array_equal(mean_value, basis.mean)
+        else:
+            in_order = np.array_equal(basis.training_rows(table), np.arange(len(basis.folds)))
+            own = in_order and np.array_equal(mean_value, basis.training_means)
+        if own:
+            return basis.statistics(table)
     return symbolic_statistics(basis, value, mean)
 
 
@@ -154,20 +200,23 @@ def shaped_like(logp: Any, value: Any) -> Any:
 
 class GeodeRV(FittedRV):
     source: Basis
-    extended_signature = "[rng],[size],(p),(p,d),(d),()->[rng],(p)"
+    extended_signature = "[rng],[size],(p),(p),(),(p,d),(d),()->[rng],(p)"
 
     @classmethod
     def draw(cls, rng: Any, batch: Any, *params: Any) -> tuple[Any, Any]:
-        mean, axes, alpha2, sigma2 = params
+        mean, scale, nu, axes, alpha2, sigma2 = params
         batch = batch or tuple(mean.shape)[:-1]
         options = {"return_next_rng": True}
         rng, latent = pt.random.normal(size=(*batch, axes.shape[1]), rng=rng, **options)
         rng, noise = pt.random.normal(size=(*batch, axes.shape[0]), rng=rng, **options)
-        return rng, mean + pt.dot(latent * pt.sqrt(alpha2), axes.T) + pt.sqrt(sigma2) * noise
+        half = pt.minimum(nu, 1e30) / 2
+        rng, weight = pt.random.gamma(half, scale=1 / half, size=(*batch, 1), rng=rng, **options)
+        deviation = pt.dot(latent * pt.sqrt(alpha2), axes.T) + pt.sqrt(sigma2) * noise
+        return rng, mean + scale * deviation / pt.sqrt(weight)
 
     def logp(self, value: TensorVariable, *params: TensorVariable) -> TensorVariable:
         """One log density per row."""
-        mean, _, alpha2, sigma2 = params
+        mean, *_, alpha2, sigma2 = params
         logp = row_logp(statistics_of(self.source, value, mean), alpha2, sigma2)
         conditions = alpha2 >= 0, sigma2 > 0
         return check_parameters(
@@ -221,7 +270,10 @@ class Geode(pm.Continuous):
             if mu.type.shape[-1:] not in ((), (1,)):
                 mu = with_length(mu, width, "mu", "column")
             mean = pt.zeros(width, "float64") + mu
-        return super().dist([basis, mean, uncopied(basis.axes), alpha2, sigma2], **kwargs)
+        elif len(basis.covariates):
+            mean = uncopied(basis.training_means)
+        fixed = uncopied(basis.noise.scale), np.float64(basis.noise.nu), uncopied(basis.axes)
+        return super().dist([basis, mean, *fixed, alpha2, sigma2], **kwargs)
 
     def support_point(rv: Any, size: Any, mean: Any, *params: Any) -> Any:
         """The mean."""

@@ -1,6 +1,7 @@
 """``fit_geode``: the basis, the model and its posterior in one call."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +9,15 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
-from pymc_geode.density.basis import Basis, fit_basis
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.crossfit import NoiseModel, fit_basis
 from pymc_geode.density.fit import DensityFit, Nodes
 from pymc_geode.density.predict import Variances, draw_gaps, gap_moments, log_densities
-from pymc_geode.density.statistics import Projection
+from pymc_geode.density.statistics import ALL_ROWS, Projection
 from pymc_geode.geode.distribution import Geode
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.modelling.sampling import check_sampling, sample
+from pymc_geode.runtime import progress_bars
 
 
 class GeodeFit(DensityFit):
@@ -69,7 +72,9 @@ class GeodeFit(DensityFit):
         node = self._nodes[0].take(draws)
         return node.draw_latent(rng), node.sigma2
 
-    def transform(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
+    def transform(
+        self, Y_new: object = None, *, covariates: object = None, rows: object = None
+    ) -> xr.DataArray:
         """Each row's posterior mean latent coordinates: rows by axes, zero on unused axes.
 
         By default, of the training rows. All rows are placed on the full basis, so that they can
@@ -82,25 +87,54 @@ class GeodeFit(DensityFit):
             latent[:, : len(u)] = (1 - u) * scores
             return latent
 
-        data = self.table if Y_new is None else Y_new
-        return self._per_row(work, data, rows, None, "axis").rename("latent")
+        request = self._rows(Y_new, rows, covariates, aside=True)
+        if any(part.fold != ALL_ROWS for part in request.parts):
+            part = self.basis.project(request.table, request.covariates, aside=True)
+            request = replace(request, parts=[part.take(np.unique(request.chosen))])
+        return self._per_row(work, request, None, "axis").rename("latent")
 
     def _watched(self) -> dict[str, np.ndarray]:
         posterior = self.idata["posterior"]
         watched = {name: posterior[name].values for name in ("sigma2", "intrinsic_dim")}
         return watched | {"alpha2": posterior["alpha2"].values[..., 0]}
 
-    def _findings(self) -> dict[str, str]:
-        dims, node = self._flat("intrinsic_dim"), self._pooled[0]
+    def _describe_dimension(self) -> str:
+        dims, dim, basis = self._flat("intrinsic_dim"), self.intrinsic_dim, self.basis
         low, high = np.quantile(dims, [0.025, 0.975], method="nearest")
-        certainty = f"probability {np.mean(dims == self.intrinsic_dim):.2f}"
-        spread = f"95% within {low} to {high}" if high > low else certainty
-        signal, noise = node.alpha2.sum(), node.sigma2[0] * self.basis.varying.sum()
+        if high == basis.max_dim and not (basis.capped or self._has_clear_edge):
+            text = f"none stands out, as the variance decays smoothly over all {high} axes that fit"
+        elif high == basis.max_dim and basis.capped:
+            text = f"at least {low}, which is as far as max_dim goes"
+        elif dim and not self._has_clear_edge:
+            text = f"about {dim}, though the variance decays smoothly there"
+        else:
+            certainty = f"probability {np.mean(dims == dim):.2f}"
+            text = f"{dim} ({f'95% within {low} to {high}' if high > low else certainty})"
+        if not (dim and basis.cross_fit and np.isfinite(basis.replication).all()):
+            return text
+        return f"{text}; {self.replicating_dim} replicate across folds"
+
+    @property
+    def _has_clear_edge(self) -> bool:
+        """Whether the last axis adds more to the noise than the noise itself, and replicates."""
+        last = self.intrinsic_dim - 1
+        return bool(
+            self._flat("u")[:, last].mean() < 0.5 and not self.basis.replication[last] < 0.25
+        )
+
+    @property
+    def replicating_dim(self) -> int:
+        """How many axes keep at least half of their variance on rows that they weren't fitted to."""
+        return int(np.count_nonzero(self.basis.replication[: self.intrinsic_dim] >= 0.5))
+
+    def _findings(self) -> dict[str, str]:
+        node, basis = self._pooled[0], self.basis
+        signal, noise = node.alpha2.sum(), node.sigma2[0] * basis.varying.sum()
         return {
             "Data": self._describe_data(),
-            "Dimension": f"{self.intrinsic_dim} ({spread}), of {self.basis.max_dim} axes tried",
-            "Structure": f"those axes carry {signal / (signal + noise):.1%} of the variance",
-            "Noise": f"standard deviation {np.sqrt(node.sigma2[0]):.4g}",
+            "Dimension": self._describe_dimension(),
+            "Structure": f"the axes carry {signal / (signal + noise):.1%} of the scaled variance",
+            "Noise": f"typically {np.sqrt(node.sigma2[0]):.4g}; {basis.noise.describe()}",
         }
 
     def _model_concerns(self) -> list[str]:
@@ -116,6 +150,8 @@ def fit_geode(
     *,
     cross_fit: bool = True,
     groups: Any = None,
+    noise: NoiseModel = "adaptive",
+    covariates: object = None,
     draws: int = 1000,
     tune: int | None = None,
     chains: int = 4,
@@ -129,7 +165,7 @@ def fit_geode(
     ----------
     Y : array, DataFrame or DataArray of shape (N, D)
         Rows by features, with NaN for gaps.
-    max_dim, cross_fit, groups
+    max_dim, cross_fit, groups, noise, covariates
         As for :func:`fit_basis`.
     draws, tune, chains, cores, random_seed, progressbar
         As for :func:`sample`.
@@ -139,7 +175,11 @@ def fit_geode(
     GeodeFit
     """
     check_sampling(draws, tune, chains, cores)
-    basis = fit_basis(Y, max_dim, cross_fit=cross_fit, groups=groups, progressbar=progressbar)
-    fit = GeodeFit(basis)
     settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}
-    return fit._finish(sample(draws, progressbar=progressbar, model=fit.model, **settings))
+    with progress_bars(progressbar):
+        fit = GeodeFit(
+            fit_basis(
+                Y, max_dim, cross_fit=cross_fit, groups=groups, noise=noise, covariates=covariates
+            )
+        )
+        return fit._finish(sample(draws, model=fit.model, **settings))

@@ -10,8 +10,8 @@ from pymc.distributions.dist_math import check_parameters
 from pytensor.compile.builders import OpFromGraph
 from scipy.special import logsumexp
 
-from pymc_geode.density.basis import Basis, axis_price
-from pymc_geode.density.statistics import estimate
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.folds import axis_price
 from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_default_transform
 
 MAX_LOG_DELTA = np.log(1e250)  # As in kernels/node.h.
@@ -175,13 +175,13 @@ def geode_prior(
     sigma2 : scalar tensor
     """
     d = basis.max_dim
-    dim, sigma2_start, u = estimate(basis.training_statistics)
+    dim, sigma2_start, u = basis.estimates
     noise_scale = sigma2_start if noise_scale is None else noise_scale
     dim_decay = (
-        np.exp(axis_price(basis.hashes[basis.folds >= 0])) if dim_decay is None else dim_decay
+        np.exp(axis_price(basis.units[basis.folds >= 0])) if dim_decay is None else dim_decay
     )
-    if not min(noise_shape, noise_scale, tau_rate, dim_decay) > 0:
-        raise ValueError("noise_shape, noise_scale, tau_rate and dim_decay must be positive.")
+    if not all(0 < value < np.inf for value in (noise_shape, noise_scale, tau_rate, dim_decay)):
+        raise ValueError("The settings of geode_prior must be positive and finite.")
     log_prior = -np.log(dim_decay) * np.arange(d + 1)
     depth_start = np.where(u < 1, -np.log(u) / inverse_shape(np.full(d, TAU_START), np), 1.0)
 

@@ -1,6 +1,7 @@
 """``GeodeGibbs``: finds GEODE's conjugate structure in a model, and runs the kernel on it."""
 
 from collections.abc import Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,8 +25,8 @@ from pymc_geode.modelling.graphs import (
 from pymc_geode.modelling.steps import ChainBlock, Gibbs, assigned_by_pymc
 
 PRIOR_TYPES = (prior.NoiseVarianceRV, prior.DimensionRV, prior.ShrinkageRV, prior.DepthRV)
-# When redrawing every row's gaps would take longer than this, a sweep redraws a share of them.
-GAP_NANOSECONDS = 1.5e6
+# When redrawing every row's gaps and weight would take longer than this, a sweep redraws a share.
+REDRAW_NANOSECONDS = 1e5
 MIN_SHARE = 0.15
 
 
@@ -39,12 +40,20 @@ class GeodePrior(NamedTuple):
 
 
 class Pooled(NamedTuple):
-    """Sums over the rows that have no gaps."""
+    """Sums over the normal rows that have no gaps."""
 
     rows: float
     entries: float
     residual: float
     squares: np.ndarray
+
+
+class Completed(NamedTuple):
+    """What the sweeps draw for each of the other rows."""
+
+    scores: np.ndarray
+    residual: np.ndarray
+    weight: np.ndarray
 
 
 class GeodeBlock(ChainBlock):
@@ -84,28 +93,29 @@ class GeodeBlock(ChainBlock):
         self._pool([])
 
     def _pool(self, values: Sequence[np.ndarray]) -> None:
-        """Complete rows collapse to a few sums. The others are visited in every sweep."""
-        parts = self.fixed + [Statistics(*values[i : i + 5]) for i in range(0, len(values), 5)]
+        """Complete normal rows collapse to a few sums. The sweeps visit the others."""
+        parts = self.fixed + list(map(Statistics._make, batched(values, len(Statistics._fields))))
         sums, squares, incomplete = np.zeros(3), np.zeros(self.d), []
         for part in parts:
-            gappy = np.diff(part.start) > 0
-            whole = (~gappy).astype(float)
+            visited = (np.diff(part.start) > 0) | np.isfinite(part.nu)
+            whole = (~visited).astype(float)
             sums += whole.sum(), whole @ part.entries, whole @ part.residual
             squares += whole @ np.square(part.scores)
-            rows = np.flatnonzero(gappy & (part.entries > 0))
-            incomplete.append(part if len(rows) == len(gappy) else part.take(rows))
+            rows = np.flatnonzero(visited & (part.entries > 0))
+            incomplete.append(part if len(rows) == len(visited) else part.take(rows))
         self.pooled = Pooled._make([*map(np.asarray, sums), squares])
         self.incomplete = Statistics.join(
             [p for p in incomplete if len(p.entries)] or [Statistics.empty(self.d)]
         )
         gaps = 1 + kernels.density.completion_cost(self.incomplete)
-        self.share = float(np.clip(GAP_NANOSECONDS / gaps, MIN_SHARE, 1))
+        self.share = float(np.clip(REDRAW_NANOSECONDS / gaps, MIN_SHARE, 1))
         self.cost = 2000 + self.d * (200 + self.d) + self.share * gaps
         self.reset(0)
 
     def reset(self, tune: int) -> None:
         super().reset(tune)
-        self.fresh, self.completed = 1, np.empty((len(self.incomplete.entries), self.d + 1))
+        n = len(self.incomplete.entries)
+        self.fresh, self.completed = 1, Completed(np.empty((n, self.d)), np.empty(n), np.ones(n))
 
     def start(self, rng: np.random.Generator) -> np.ndarray:
         state = self.first.copy()
@@ -174,8 +184,8 @@ class GeodeGibbs(Gibbs):
         def conjugate(child: Variable) -> bool:
             if child not in model.basic_RVs or not isinstance(child.owner.op, GeodeRV):
                 return False
-            mean, _, *variances = parameters(child)
-            return variances == [alpha2, ours[0]] and not parents(model, [mean]) & set(ours)
+            mean, *_ = given = parameters(child)
+            return given[-2:] == [alpha2, ours[0]] and not parents(model, [mean]) & set(ours)
 
         blocks = []
         for alpha2, ours in intact_priors(model, variables, prior.SignalVariances, PRIOR_TYPES):

@@ -20,14 +20,73 @@ INLINE double complete_given_latent(Random rng, const Row *row, const double *la
  * but the cheap draw hardly moves when the axes are nearly as many as the observed entries. */
 INLINE int needs_collapsing(const Row *row) { return row->r <= 4 || row->count < 1.9 * row->d; }
 
-/* The rough cost in nanoseconds of drawing every row's gaps once. */
+/* The rough cost in nanoseconds of drawing every row's gaps and weight once. */
 KERNEL completion_cost(Statistics rows, RealsOut() cost) {
     FOR(i, rows.n) {
         Row row = row_at(&rows, i);
-        cost.at[0] +=
-            8 * (row.r + row.d) + row.r * row.d * (needs_collapsing(&row) ? 1 + row.r / 25.0 : 0.3);
+        cost.at[0] += row.tail ? 40 + row.d : 0;
+        if (row.r)
+            cost.at[0] += 8 * (row.r + row.d) +
+                          row.r * row.d * (needs_collapsing(&row) ? 1 + row.r / 25.0 : 0.3);
     }
     return 0;
+}
+
+/* What is drawn for each row that is not pooled, and kept between calls. */
+RECORD {
+    RealsOut(n, d) scores;
+    RealsOut(n) residual, weight;
+} Completed;
+
+/* Draw a row's gaps and return its weight, which was `weight`. With `afresh`, from their joint
+ * conditional. `latent` is room for d numbers. */
+INLINE double redraw_row(Random rng, Conditional *c, const Row *row, const double *u, double sigma2,
+                         int afresh, double weight, double *scores, double *residual,
+                         double *latent) {
+    if (afresh || needs_collapsing(row)) {
+        condition(c, row, u);
+        weight = draw_weight(rng, row->tail, row->count, c->quadratic / sigma2);
+        if (!afresh && !row->r) return weight;
+        complete(c, row, rng, sigma2 / weight, scores);
+        *residual = completed_residual(row, scores, dot(c->v, c->v, row->r));
+        return weight;
+    }
+    draw_latent(rng, scores, u, row->d, sigma2 / weight, latent);
+    double extra = complete_given_latent(rng, row, latent, sqrt(sigma2 / weight), scores);
+    double quadratic = *residual = completed_residual(row, scores, extra);
+    if (!row->tail) return 1;
+    FOR(j, row->d) quadratic += u[j] * square(scores[j]);
+    return draw_weight(rng, row->tail, row->count + row->r, fmax(quadratic, 0) / sigma2);
+}
+
+/* The rows that have weights, apart from those that are normal. */
+typedef struct {
+    Totals totals;
+    double half_nu, pull; /* The sums of nu / 2, and of nu w / 2. */
+    double factor;        /* Each stored weight is still to be multiplied by this. */
+} Weighted;
+
+/* Multiply sigma2 and every weight by one factor, which changes no weighted row's covariance. With
+ * many columns each weight is nearly fixed given sigma2, and the two would otherwise crawl. */
+static void rescale_weights(Random rng, Node *node, Weighted *heavy, const Totals *normal,
+                            const double *u) {
+    double factor = random_standard_gamma(rng, heavy->half_nu) / heavy->pull;
+    double shape = node->noise_shape + normal->entries / 2;
+    double scale = node->noise_scale + (normal->residual + dot(u, normal->squares, node->d)) / 2;
+    if (!accept(rng, scale / node->sigma2 * (1 - 1 / factor) - shape * log(factor))) return;
+    node->sigma2 *= factor, heavy->pull *= factor, heavy->factor *= factor;
+    heavy->totals.residual *= factor;
+    FOR(j, node->d) heavy->totals.squares[j] *= factor;
+}
+
+/* Add row i's squares to the totals of its kind, or with `sign` -1 take them out. */
+INLINE void tally(Totals *normal, Weighted *heavy, const Row *row, const Completed *completed,
+                  Index i, double sign) {
+    double weight = sign * (row->tail ? completed->weight.at[i] * heavy->factor : 1);
+    Totals *totals = row->tail ? &heavy->totals : normal;
+    totals->rows += sign, totals->entries += sign * (row->count + row->r);
+    add_squares(totals, completed->scores.at + i * row->d, row->d, completed->residual.at[i], weight);
+    if (row->tail) heavy->half_nu += sign * 0.5 / row->tail, heavy->pull += weight * 0.5 / row->tail;
 }
 
 /* sigma2 ~ InvGamma(noise_shape, noise_scale), and tau - 1 ~ Exponential(tau_rate). */
@@ -36,7 +95,7 @@ RECORD {
     Reals(d + 1) log_dim_prior;
 } GeodePrior;
 
-/* The Totals of the rows that have no gaps. */
+/* The Totals of the normal rows that have no gaps. */
 RECORD {
     double rows, entries, residual;
     Reals(d) squares;
@@ -45,11 +104,10 @@ RECORD {
 /* Run a sweep per row of `trace`, which receives the state after each.
  *
  * state: log sigma2, the dimension, log(tau - 1) (d), and log(-(delta + 1) log u) (d).
- * rows: those that are not pooled.
- * completed: their completed scores and hidden length, kept between calls.
- * Each sweep redraws a random `share` of them; `fresh` draws them all anew first. */
+ * rows: those that are not pooled. Each sweep redraws the gaps and weights of a `share` of them, in
+ * turn from a random start; `fresh` draws them all anew first. */
 KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows, double share,
-                    Index fresh, RealsOut(n, d + 1) completed, RealsOut(2 + 2 * d) state,
+                    Index fresh, Completed completed, RealsOut(2 + 2 * d) state,
                     RealsOut(sweeps, 2 + 2 * d) trace) {
     Index d = rows.d;
     REQUIRE_REDUCED(rows);
@@ -57,9 +115,9 @@ KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows
     FOR(j, state.rows)
         REQUIRE(state.at[j] < INFINITY, "The starting point lies outside the prior's support.");
     SCRATCH;
-    double *memory = NEW(double, 10 * d);
+    double *memory = NEW(double, 12 * d);
     Conditional c = {0};
-    if (rows.n) c = new_conditional(scratch, d, 1);
+    if (rows.n) c = new_conditional(scratch, d, rows.h > 0);
     if (scratch->failed) return NO_MEMORY;
     double *ones = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d,
            *work = memory + 7 * d;
@@ -83,23 +141,35 @@ KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows
         if (j < node.dim && rows.n) node.log_u[j] = -exp(log_depth[j]) / node.shape[j];
     }
     if (rows.n) effective_u(&node, u);
+    Totals normal = {0, 0, 0, memory + 10 * d};
+    Weighted heavy = {{0, 0, 0, memory + 11 * d}, 0, 0, 1};
+    Index each = smaller(rows.n, (Index)ceil(share * rows.n)), next = 0;
+    if (each < rows.n) next = (Index)(uniform(rng) * rows.n);
     FOR(sweep, trace.rows) {
-        Totals totals = {pooled.rows, pooled.entries, pooled.residual, memory + 6 * d};
-        copy(totals.squares, pooled.squares.at, d);
-        FOR(i, rows.n) {
-            Row row = row_at(&rows, i);
-            double *whole = completed.at + i * (d + 1);
-            int first = fresh && !sweep, redraw = first || share >= 1 || uniform(rng) < share;
-            if (first || (redraw && needs_collapsing(&row))) {
-                condition(&c, &row, u);
-                complete(&c, &row, rng, node.sigma2, whole);
-                whole[d] = dot(c.v, c.v, row.r);
-            } else if (redraw) {
-                draw_latent(rng, whole, u, d, node.sigma2, latent);
-                whole[d] = complete_given_latent(rng, &row, latent, sqrt(node.sigma2), whole);
-            }
-            add_row(&totals, &row, whole, whole[d]);
+        /* The totals are summed anew when every row is visited, and otherwise amended. */
+        int afresh = fresh && !sweep, anew = !sweep || each == rows.n;
+        if (anew) {
+            normal = (Totals){pooled.rows, pooled.entries, pooled.residual, normal.squares};
+            heavy = (Weighted){{0, 0, 0, heavy.totals.squares}, 0, 0, heavy.factor};
+            copy(normal.squares, pooled.squares.at, d), clear(heavy.totals.squares, d);
         }
+        FOR(visit, anew ? rows.n : each) {
+            Index i = next + visit - (next + visit < rows.n ? 0 : rows.n);
+            Row row = row_at(&rows, i);
+            if (!anew) tally(&normal, &heavy, &row, &completed, i, -1);
+            if (afresh || visit < each) {
+                double *weight = completed.weight.at + i, factor = row.tail ? heavy.factor : 1;
+                *weight = redraw_row(rng, &c, &row, u, node.sigma2, afresh, *weight * factor,
+                                     completed.scores.at + i * d, completed.residual.at + i, latent) /
+                          factor;
+            }
+            tally(&normal, &heavy, &row, &completed, i, 1);
+        }
+        if (rows.n) next = (next + each) % rows.n;
+        if (heavy.totals.rows) rescale_weights(rng, &node, &heavy, &normal, u);
+        Totals totals = {normal.rows + heavy.totals.rows, normal.entries + heavy.totals.entries,
+                         normal.residual + heavy.totals.residual, memory + 6 * d};
+        FOR(j, d) totals.squares[j] = fmax(normal.squares[j] + heavy.totals.squares[j], 0);
         update_node(rng, &node, &totals, u, work);
         state.at[0] = log(node.sigma2);
         state.at[1] = node.dim;
@@ -109,6 +179,8 @@ KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows
         }
         copy(trace.at + sweep * state.rows, state.at, state.rows);
     }
+    FOR(i, rows.n)
+        if (rows.nu.at[i] < INFINITY) completed.weight.at[i] *= heavy.factor;
     return 0;
 }
 

@@ -20,19 +20,28 @@ typedef struct {
     double noise_shape, noise_scale, tau_rate;
 } Node;
 
-/* Add a row completed with hidden coordinates of squared length `extra`. */
-INLINE void add_row(Totals *totals, const Row *row, const double *scores, double extra) {
-    if (row->count == 0) return;
+/* The squared distance from the axes of a row completed with hidden coordinates of squared length
+ * `extra`, which give it these `scores`. */
+INLINE double completed_residual(const Row *row, const double *scores, double extra) {
+    if (!row->r) return row->residual;
+    double moved = dot(row->scores, row->scores, row->d) - dot(scores, scores, row->d);
+    return fmax(row->residual + extra + moved, fmin(row->residual, 0));
+}
+
+/* Add a completed row's squares, times a weight. */
+INLINE void add_squares(Totals *totals, const double *scores, Index d, double residual,
+                        double weight) {
     double *squares = totals->squares;
 #pragma omp simd
-    for (Index j = 0; j < row->d; j++) squares[j] += scores[j] * scores[j];
-    totals->rows += 1;
-    totals->entries += row->count + row->r;
-    totals->residual += row->r
-                            ? fmax(row->residual + extra + dot(row->scores, row->scores, row->d) -
-                                       dot(scores, scores, row->d),
-                                   0)
-                            : row->residual;
+    for (Index j = 0; j < d; j++) squares[j] += weight * scores[j] * scores[j];
+    totals->residual += weight * residual;
+}
+
+/* Add a completed row of weight 1. */
+INLINE void add_row(Totals *totals, const Row *row, const double *scores, double extra) {
+    if (row->count == 0) return;
+    totals->rows += 1, totals->entries += row->count + row->r;
+    add_squares(totals, scores, row->d, completed_residual(row, scores, extra), 1);
 }
 
 /* u as the likelihood sees it: 1 past the node's dimension. */

@@ -5,12 +5,17 @@
  * L (r, d) is `hidden` and L'L is the Gram matrix of the axes over the gaps. With
  * K = diag(1 - u) and M = I - L K L',
  *     v | row ~ N(M^-1 L K b, sigma2 M^-1).
- * A complete row has r = 0. */
+ * A complete row has r = 0.
+ *
+ * The row's whole covariance is divided by its weight w ~ Gamma(nu / 2, nu / 2), which makes its
+ * density Student's t. An infinite nu gives the normal. */
 
 typedef struct {
     double count, residual;
     const double *scores, *hidden;
     Index d, r;
+    double tail;   /* 1 / nu */
+    double offset; /* Added to the log density. */
 } Row;
 
 /* All that the likelihood needs of n rows. Row i's L is hidden[start[i]:start[i + 1]]. */
@@ -20,6 +25,7 @@ RECORD {
     Reals(n, d) scores;
     Ints(n + 1) start SPLITS(h);
     Reals(h, d) hidden;
+    Reals(n) offset, nu;
 } Statistics;
 
 /* Where n rows have their g gaps among c columns: the pattern of a SciPy CSR matrix. */
@@ -35,7 +41,9 @@ INLINE Row row_at(const Statistics *rows, Index i) {
                  rows->scores.at + i * d,
                  rows->hidden.at + first * d,
                  d,
-                 rows->start.at[i + 1] - first};
+                 rows->start.at[i + 1] - first,
+                 1 / rows->nu.at[i],
+                 rows->offset.at[i]};
 }
 
 /* Leave the kernel unless each row's L has at most d rows, which is all a Conditional holds. */
@@ -50,6 +58,7 @@ typedef struct {
     double *vector;   /* (d) */
     double quadratic; /* sigma2 times the row's squared Mahalanobis distance */
     double log_det;   /* of M */
+    double count, tail, constant; /* The last t density's constant, which most rows share. */
 } Conditional;
 
 static Conditional new_conditional(Scratch *scratch, Index d, int gaps) {
@@ -83,7 +92,7 @@ INLINE void condition(Conditional *c, const Row *row, const double *u) {
     const double *scores = row->scores;
 #pragma omp simd reduction(+ : total)
     for (Index j = 0; j < row->d; j++) total += u[j] * scores[j] * scores[j];
-    c->quadratic = total;
+    c->quadratic = total > 0 ? total : 0;
     c->log_det = 0;
     if (row->r) condition_on_gaps(c, row, u);
 }
@@ -99,9 +108,36 @@ static Normaliser normaliser(const double *u, Index d, double sigma2) {
     return (Normaliser){log_total(log_u), LOG_2PI + log(sigma2), 1 / sigma2};
 }
 
-INLINE double log_density(const Conditional *c, const Row *row, Normaliser z) {
+/* How many times larger a t density is at its centre than the normal, as a logarithm. */
+static double student_constant(double count, double tail) {
+    double half = 0.5 / tail;
+    int sign;
+    return lgamma_r(half + count / 2, &sign) - lgamma_r(half, &sign) - count / 2 * log(half);
+}
+
+/* After `condition`: the one statement of a row's log density. */
+INLINE double log_density(Conditional *c, const Row *row, Normaliser z) {
     if (row->count == 0) return 0;
-    return 0.5 * (z.log_u - c->log_det - row->count * z.log_noise - c->quadratic * z.precision);
+    double distance = c->quadratic * z.precision;
+    double logp = row->offset + 0.5 * (z.log_u - c->log_det - row->count * z.log_noise);
+    if (!row->tail) return logp - 0.5 * distance;
+    if (c->count != row->count || c->tail != row->tail)
+        c->constant = student_constant(c->count = row->count, c->tail = row->tail);
+    return logp + c->constant - 0.5 * (1 / row->tail + row->count) * log1p(distance * row->tail);
+}
+
+/* A row's weight given `count` entries at the squared Mahalanobis `distance`: its mean, the mean of
+ * its inverse, and a draw. */
+INLINE double mean_weight(double tail, double count, double distance) {
+    return (1 + tail * count) / (1 + tail * distance);
+}
+
+INLINE double mean_inverse_weight(double tail, double count, double distance) {
+    return (1 + tail * distance) / (1 + tail * (count - 2));
+}
+
+INLINE double draw_weight(Random rng, double tail, double count, double distance) {
+    return tail ? 2 * random_standard_gamma(rng, (1 / tail + count) / 2) / (1 / tail + distance) : 1;
 }
 
 /* After `condition`: the complete row's scores. Their mean if rng is NULL, else a draw. */

@@ -35,7 +35,7 @@ KERNEL hidden_factors(Gaps gaps, Reals(c, d) axes, Ints(n + 1) start SPLITS(h),
 }
 
 /* Each row's log density, and what its gradient needs: the quadratic form, and the mean and the
- * variance over sigma2 of the complete row's scores. */
+ * variance over sigma2 / weight of the complete row's scores. */
 KERNEL row_moments(Statistics rows, Reals(d) u, double sigma2, RealsOut(n) logp,
                    RealsOut(n) quadratic, RealsOut(n, d) mean, RealsOut(n, d) variance) {
     REQUIRE_REDUCED(rows);
@@ -82,6 +82,11 @@ KERNEL row_densities(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2,
     return 0;
 }
 
+/* After `condition`: the noise variance that the row's observed entries lead one to expect. */
+INLINE double row_noise(const Conditional *c, const Row *row, double sigma2) {
+    return sigma2 * mean_inverse_weight(row->tail, row->count, c->quadratic / sigma2);
+}
+
 /* With no more gaps than axes, the hidden coordinates are the gaps themselves. */
 static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma2, double *mean,
                             double *variance) {
@@ -89,13 +94,14 @@ static void few_gap_moments(Conditional *c, const Row *row, Reals u, Reals sigma
     clear(mean, r), clear(variance, r);
     FOR(s, sigma2.rows) {
         condition(c, row, u.at + s * row->d);
+        double noise = row_noise(c, row, sigma2.at[s]);
         solve_upper(c->factor, c->v, r);
         invert(c->factor, r);
         FOR(h, r) {
             double step = c->v[h] - mean[h];
             mean[h] += step / (s + 1);
             variance[h] +=
-                (sigma2.at[s] * c->factor[h * r + h] + step * (c->v[h] - mean[h])) / sigma2.rows;
+                (noise * c->factor[h * r + h] + step * (c->v[h] - mean[h])) / sigma2.rows;
         }
     }
 }
@@ -105,7 +111,7 @@ KERNEL gap_moments(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2, Gaps
                    Reals(c, d) axes, RealsOut(g) mean, RealsOut(g) variance) {
     REQUIRE_REDUCED(rows);
     Index d = rows.d, draws = sigma2.rows, batch = 128;
-    double share = 1.0 / draws, noise = share * sum(sigma2.at, draws);
+    double share = 1.0 / draws;
     SCRATCH;
     Conditional c = new_conditional(scratch, d, 1);
     double *latent = NEW(double, draws *d), *centre = NEW(double, d), *cov = NEW(double, d *d);
@@ -120,16 +126,19 @@ KERNEL gap_moments(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2, Gaps
             continue;
         }
         clear(cov, d * d), clear(centre, d);
+        double noise = 0;
         FOR(s, draws) {
             const double *us = u.at + s * d;
             condition(&c, &row, us);
+            double part = share * row_noise(&c, &row, sigma2.at[s]);
+            noise += part;
             complete(&c, &row, NULL, 0, latent + s * d);
             spread(&c, &row);
             FOR(j, d) latent[s * d + j] *= 1 - us[j];
             FOR(h, row.r)
                 FOR(j, d) c.wide[h * d + j] *= 1 - us[j];
-            add_column_products(cov, share * sigma2.at[s], c.wide, row.r, d);
-            FOR(j, d) cov[j * d + j] += share * sigma2.at[s] * (1 - us[j]);
+            add_column_products(cov, part, c.wide, row.r, d);
+            FOR(j, d) cov[j * d + j] += part * (1 - us[j]);
             add_scaled(centre, share, latent + s * d, d);
         }
         FOR(s, draws) add_scaled(latent + s * d, -1, centre, d);
@@ -149,15 +158,19 @@ KERNEL gap_moments(Statistics rows, Reals(draws, d) u, Reals(draws) sigma2, Gaps
 }
 
 /* Many rows under one draw can share `precision`, I - W K W' over all their gaps' columns, of which
- * each row's M is a block. `mean` comes in as L K b. `terms` (n, 2) gets log det M and the fall in
- * the quadratic form; `variance`, over sigma2, may be empty. Returns 1 if an M is singular. */
-KERNEL condition_on_blocks(Gaps gaps, Reals(c, c) precision, RealsOut(g) mean, RealsOut(n, 2) terms,
+ * each row's M is a block. `rows` have their gaps at the mean, and `mean` comes in as L K b.
+ * `variance` may be empty. Returns 1 if an M is singular. */
+KERNEL condition_on_blocks(Statistics rows, Reals(d) u, double sigma2, Gaps gaps,
+                           Reals(c, c) precision, RealsOut(g) mean, RealsOut(n) logp,
                            RealsOut(wanted) variance) {
     REQUIRE(!variance.rows || variance.rows == mean.rows, "`variance` needs one entry per gap.");
+    REQUIRE(!rows.h, "The rows' gaps come through `precision` alone.");
     SCRATCH;
     double *factor = NEW(double, precision.rows *precision.rows);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, terms.rows) {
+    Conditional c = {0};
+    Normaliser z = normaliser(u.at, rows.d, sigma2);
+    FOR(i, rows.n) {
         Index first = gaps.indptr.at[i], r = gaps.indptr.at[i + 1] - first;
         REQUIRE(r <= precision.rows, "A row has more gaps than there are columns.");
         const Index *columns = gaps.indices.at + first;
@@ -167,11 +180,14 @@ KERNEL condition_on_blocks(Gaps gaps, Reals(c, c) precision, RealsOut(g) mean, R
                 factor[h * r + k] = precision.at[columns[h] * precision.rows + columns[k]];
         if (cholesky(factor, r)) return 1;
         solve_lower(factor, v, r);
-        terms.at[2 * i] = log_determinant(factor, r), terms.at[2 * i + 1] = dot(v, v, r);
+        Row row = row_at(&rows, i);
+        condition(&c, &row, u.at);
+        c.quadratic = fmax(c.quadratic - dot(v, v, r), 0), c.log_det = log_determinant(factor, r);
+        logp.at[i] = log_density(&c, &row, z);
         if (!variance.rows) continue;
         solve_upper(factor, v, r);
         invert(factor, r);
-        FOR(h, r) variance.at[first + h] = factor[h * r + h];
+        FOR(h, r) variance.at[first + h] = row_noise(&c, &row, sigma2) * factor[h * r + h];
     }
     return 0;
 }
@@ -183,13 +199,15 @@ KERNEL draw_gaps(Random rng, Statistics rows, Reals(d) u, double sigma2, Gaps ga
     Index d = rows.d;
     SCRATCH;
     Conditional c = new_conditional(scratch, d, 1);
-    double *latent = NEW(double, d), sigma = sqrt(sigma2);
+    double *latent = NEW(double, d);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, rows.n) {
         Row row = row_at(&rows, i);
         condition(&c, &row, u.at);
-        complete(&c, &row, rng, sigma2, latent);
-        draw_latent(rng, latent, u.at, d, sigma2, latent);
+        double noise = sigma2 / draw_weight(rng, row.tail, row.count, c.quadratic / sigma2);
+        double sigma = sqrt(noise);
+        complete(&c, &row, rng, noise, latent);
+        draw_latent(rng, latent, u.at, d, noise, latent);
         for (Index g = gaps.indptr.at[i]; g < gaps.indptr.at[i + 1]; g++)
             values.at[g] = dot(axes.at + gaps.indices.at[g] * d, latent, d) +
                            sigma * random_standard_normal(rng);

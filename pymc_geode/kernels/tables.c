@@ -39,38 +39,99 @@ KERNEL summarise_columns(Reals(n, p) block, RealsOut(4, p) summary) {
     return 0;
 }
 
-/* Regress each row's observed entries on `design` (columns, k) with a ridge `penalty` (k), and
- * write the fitted values into its gaps. `whole` (k, k) is design'design. */
-KERNEL fill_by_ridge(RealsOut(n, p) block, Reals(p, k) design, Reals(k, k) whole, Reals(k) penalty) {
-    Index n = block.columns, k = design.columns;
+/* Ridge regression on an orthonormal design. A line with a share f of its entries observed has the
+ * penalty prior + f blur. */
+RECORD {
+    Size p, k;
+    Reals(p, k) design;
+    Reals(k) prior, blur;
+} Ridge;
+
+/* Regress each line's observed entries. `variance` is the diagonal of the inverse system, and
+ * `used` the effective number of parameters. */
+KERNEL regress_lines(Reals(n, p) lines, Ridge ridge, RealsOut(n, k) coefficients,
+                     RealsOut(n, k) variance, RealsOut(n) used) {
+    Index p = ridge.p, k = ridge.k;
     SCRATCH;
-    double *system = NEW(double, k *k), *weights = NEW(double, k), *picked = NEW(double, n *k);
+    double *system = NEW(double, k *k), *picked = NEW(double, p *k), *column = NEW(double, k);
+    double *penalty = NEW(double, k);
     if (scratch->failed) return NO_MEMORY;
-    FOR(i, block.rows) {
-        double *row = block.at + i * n;
-        Index gaps = 0, used = 0;
-        FOR(j, n) gaps += isnan(row[j]);
-        if (!gaps) continue;
-        int subtract =
-            2 * gaps < n; /* Touch the gaps or the observed entries, whichever are fewer. */
-        clear(weights, k);
-        FOR(j, n) {
-            int gap = isnan(row[j]);
-            if (!gap) add_scaled(weights, row[j], design.at + j * k, k);
-            if (gap == subtract) copy(picked + k * used++, design.at + j * k, k);
+    FOR(i, lines.rows) {
+        const double *line = lines.at + i * p;
+        double *weights = coefficients.at + i * k, *diagonal = variance.at + i * k;
+        Index gaps = 0, taken = 0;
+        FOR(j, p) gaps += isnan(line[j]);
+        int subtract = 2 * gaps < p; /* Touch the gaps or the observed entries, if fewer. */
+        FOR(j, p) {
+            int gap = isnan(line[j]);
+            if (!gap) add_scaled(weights, line[j], ridge.design.at + j * k, k);
+            if (gap == subtract) copy(picked + k * taken++, ridge.design.at + j * k, k);
         }
-        if (subtract)
-            copy(system, whole.at, k * k);
-        else
-            clear(system, k * k);
-        add_column_products(system, subtract ? -1 : 1, picked, used, k);
-        FOR(j, k) system[j * k + j] += penalty.at[j];
-        if (cholesky(system, k))
+        clear(system, k * k);
+        add_column_products(system, subtract ? -1 : 1, picked, taken, k);
+        FOR(j, k) {
+            penalty[j] = ridge.prior.at[j] + ridge.blur.at[j] * (p - gaps) / p;
+            system[j * k + j] += subtract + penalty[j];
+        }
+        if (cholesky(system, k)) {
             clear(weights, k);
-        else
-            solve_lower(system, weights, k), solve_upper(system, weights, k);
-        FOR(j, n)
-            if (isnan(row[j])) row[j] = dot(weights, design.at + j * k, k);
+            continue;
+        }
+        solve_lower(system, weights, k), solve_upper(system, weights, k);
+        FOR(j, k) { /* Row j of the factor's inverse. */
+            clear(column, j), column[j] = 1;
+            for (Index h = j; h >= 0; h--) {
+                column[h] /= system[h * k + h];
+                add_scaled(column, -column[h], system + h * k, h);
+            }
+            FOR(h, j + 1) diagonal[h] += square(column[h]);
+        }
+        used.at[i] = k - dot(penalty, diagonal, k);
+    }
+    return 0;
+}
+
+/* Each column's sum of squares, and the sum of their squares, of entries times their row's `root`.
+ * Gaps count for nothing. */
+KERNEL column_powers(Reals(n, p) block, Reals(n) root, RealsOut(p) second, RealsOut(p) fourth) {
+    Index p = block.columns;
+    FOR(i, block.rows) {
+        const double *row = block.at + i * p;
+        double factor = root.at[i];
+#pragma omp simd
+        for (Index j = 0; j < p; j++) {
+            double x = row[j] == row[j] ? square(row[j] * factor) : 0;
+            second.at[j] += x, fourth.at[j] += x * x;
+        }
+    }
+    return 0;
+}
+
+/* What each row gains from its own part in the columns' scales, which it would not have as a new
+ * row. Without row i, column j's variance would be `gain` (1 - reach_i r_ij^2 / total_j) of what it
+ * is, and at least `least` of it. Sums over the columns: of r^2 / variance as it is (`with_row`) and
+ * as it would be, and of the logarithm of that share. */
+KERNEL leave_rows_out(Reals(n, p) residual, Reals(n) reach, Reals(p) precision, Reals(p) per_total,
+                      Reals(p) gain, double least, RealsOut(n) with_row, RealsOut(n) without_row,
+                      RealsOut(n) log_share) {
+    Index p = residual.columns;
+    FOR(i, residual.rows) {
+        const double *row = residual.at + i * p;
+        double now = 0, then = 0, pull = reach.at[i];
+        LogSum logs = EMPTY_LOG_SUM;
+        for (Index first = 0; first < p; first += 48) {
+            Index last = smaller(first + 48, p);
+            double product = 1;
+#pragma omp simd reduction(+ : now, then) reduction(* : product)
+            for (Index j = first; j < last; j++) {
+                double x = row[j] * row[j], share = gain.at[j] * (1 - pull * x * per_total.at[j]);
+                share = x == 0 ? 1 : share > least ? share : least; /* 0 at a gap */
+                x *= precision.at[j];
+                now += x, then += x / share, product *= share;
+            }
+            add_log(&logs, product);
+        }
+        with_row.at[i] = now, without_row.at[i] = then, log_share.at[i] = log_total(logs);
     }
     return 0;
 }

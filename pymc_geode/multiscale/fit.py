@@ -117,7 +117,9 @@ class MultiscaleFit(DensityFit):
             np.put_along_axis(chance, listed, softmax(logsumexp(logp, axis=0), axis=1), axis=1)
             return chance[:, :-1]
 
-        return self._per_row(work, Y_new, rows, None, "node").rename("probability")
+        return self._per_row(work, self._rows(Y_new, rows, aside=True), None, "node").rename(
+            "probability"
+        )
 
     def local_dimension(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
         """The expected dimension of the node that holds each row."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import expit
 
-from pymc_geode.density.basis import Basis, axis_price
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.folds import axis_price
 from pymc_geode.density.predict import Variances
 from pymc_geode.density.statistics import ALL_ROWS, estimate, in_row_order
 from pymc_geode.multiscale.bands import band_edges, band_estimates

@@ -1,7 +1,7 @@
 """A node's own subspace, inside the frame of the root's axes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -114,8 +114,10 @@ def roughly_complete(rows: Projection, root: Variances) -> Projection:
     scale = width / np.maximum(rows.entries, 1)
     scores = latent + np.sqrt(scale)[:, None] * (scores - latent)
     length = np.maximum(residual, 0) * scale + squared_lengths(scores)
-    nothing = rows.gaps[:, :0], rows.mean[:0], rows.axes[:0]
-    return Projection(rows.fold, rows.rows, width, length, scores, *nothing)
+    nothing = {name: getattr(rows, name)[:0] for name in ("mean", "axes", "columns")}
+    return replace(
+        rows, entries=width, length=length, scores=scores, gaps=rows.gaps[:, :0], **nothing
+    )
 
 
 def shortlist(

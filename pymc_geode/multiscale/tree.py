@@ -1,6 +1,5 @@
 """The tree: nested sets of rows, each with a cross-fitted subspace."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pymc_geode.density.basis import Basis, cross_fit_table
-from pymc_geode.density.routes import Route
+from pymc_geode.density.basis import Basis
+from pymc_geode.density.crossfit import checked_table, cross_fit_table
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.multiscale.bisection import bisect, neighbour_graph
 from pymc_geode.multiscale.growth import Grower, Splitter
 from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace
-from pymc_geode.runtime import parallel_map, progress_bars, require_memory
+from pymc_geode.runtime import parallel_map, progress_bars
 from pymc_geode.tables.inputs import whole_number
 
 MAX_FRAME = 800
@@ -209,8 +208,8 @@ def fit_tree(
     if paths is not None and not (max_depth is None and min_leaf is None):
         raise ValueError("`paths` fixes the tree, so max_depth and min_leaf don't apply.")
     with progress_bars(progressbar):
-        fitter = cross_fit_table(Y, max_dim, cross_fit, groups, few_folds=True)
-        folds, n_rows = fitter.folds, len(fitter.folds)
+        table = checked_table(Y, max_dim, cross_fit, groups, "isotropic")
+        n_rows = table.shape[0]
         leaf = (
             max(12, n_rows // MAX_LEAVES)
             if min_leaf is None
@@ -223,31 +222,23 @@ def fit_tree(
             raise ValueError(f"min_leaf={leaf} is past the limit of {MAX_NODES} nodes. Raise it.")
         split = None if paths is None else _follow_paths(paths, n_rows)
 
-        most = min(fitter.max_axes, MAX_FRAME, fitter.affordable_axes)
-        supported = fitter.supported_dimension(most)
-        frame = min(most, supported * 5 // 4 + 8)
-        require_memory(16.0 * (folds.max() + 2) * n_rows * frame, "The tree", "Use fewer rows.")
-        coordinates: dict[int, np.ndarray] = {}
+        def frame_size(supported: int, most: int) -> int:
+            return min(most, MAX_FRAME, supported * 5 // 4 + 8)
 
-        def routes() -> Iterator[Route]:
-            for route in fitter.routes(frame):
-                found = route.scores(dict.fromkeys(route.splits, np.arange(n_rows)))
-                coordinates.update({key: scores for key, (_, scores) in found.items()})
-                yield route
-
-        basis = fitter.basis(frame, routes())
-        coordinates = {
-            key: points[:, : basis.max_dim].copy() for key, points in coordinates.items()
-        }
+        found = cross_fit_table(
+            table, cross_fit=cross_fit, groups=groups, noise="isotropic", frame=frame_size
+        )
+        basis, supported, coordinates = found.basis, found.supported, found.coordinates
+        folds, frame = basis.folds, basis.max_dim
         if split is None:
             points = coordinates[ALL_ROWS][:, : min(max(supported, 2) + 1, GRAPH_AXES)]
             split = _cut_graph(points, folds >= 0, leaf, max_depth, random_seed)
-        rank = max(1, min(max_dim or frame, fitter.n_varying - 1))
+        rank = max(1, min(max_dim or frame, basis.varying.sum() - 1))
         borrowed = BORROWED_PER_AXIS * max(supported, 1)
         grower = Grower(basis, coordinates, rank, borrowed)
         branches = grower.grow(split, prune and paths is None)
     scored = sorted(set(coordinates) - {ALL_ROWS})
-    limit = rank if rank < min(basis.max_dim, fitter.n_varying - 1) else None
+    limit = rank if rank < min(basis.max_dim, basis.varying.sum() - 1) else None
     nodes = [branch.node for branch in branches]
     tree = Tree(basis, nodes, [coordinates[k] for k in scored], borrowed, limit)
     tree.__dict__["_by_fold"] = {k: [b.subspaces[k] for b in branches] for k in scored}

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from pymc_geode.density.statistics import project
 from pymc_geode.plots.canvas import literal, panels, require, scatter
 from pymc_geode.results.labels import tail_probability
 from pymc_geode.tables.inputs import as_new_rows, whole_number
@@ -51,7 +50,7 @@ def frame_coordinates(fit: Any, Y_new: Any, axes: tuple[int, int]) -> np.ndarray
     if max(axes) >= max(fit.basis.max_dim, 2) or min(axes) < 0:
         raise ValueError(f"axes must be two numbers below {fit.basis.max_dim}, got {axes}.")
     table = fit.table if Y_new is None else as_new_rows(Y_new, fit.table)[1]
-    rows = project(table, fit.basis.mean, fit.basis.axes[:, : max(axes) + 1])
+    rows = fit.basis.project(table, aside=True).leading(max(axes) + 1)
     scores = rows.statistics().moments(np.full(rows.scores.shape[1], 1e-3), 1.0)[2]
     return np.pad(scores, [(0, 0), (0, 1)])[:, list(axes)]
 

@@ -15,7 +15,14 @@ import xarray as xr
 from arviz_stats import ELPDData
 from arviz_stats.base import array_stats
 
-from pymc_geode.results.labels import labelled
+from pymc_geode.results.calibration import (
+    CHECKED_PROB,
+    HeldOut,
+    calibration_concerns,
+    calibration_table,
+    describe_calibration,
+)
+from pymc_geode.results.labels import labelled, tail_probability
 from pymc_geode.results.psis import leave_one_out
 from pymc_geode.runtime import progress_allowed, require_memory, with_own_progressbar
 from pymc_geode.storage.labels import storable
@@ -77,6 +84,38 @@ class Fit(ABC):
     def _model_concerns(self) -> list[str]:
         return []
 
+    def _held_out(self) -> HeldOut | None:
+        """Observed cells, each predicted without its own value, if the fit can do that."""
+        return None
+
+    @cached_property
+    def _checked_cells(self) -> HeldOut | None:
+        return self._held_out()
+
+    def calibration(self, ci_prob: float = CHECKED_PROB) -> pd.DataFrame:
+        """How often intervals hold for observed cells that they were made without.
+
+        Parameters
+        ----------
+        ci_prob : float
+
+        Returns
+        -------
+        DataFrame
+            ``coverage`` and the number of ``cells``: in all, by fifths of the columns from the
+            least variable to the most, and by quarters of the rows from the most usual to the oddest.
+
+        Examples
+        --------
+        >>> fit = pmg.fit_geode(np.random.default_rng(0).normal(size=(200, 30)), random_seed=0)
+        >>> round(float(fit.calibration(0.9).loc["all", "coverage"].item()), 1)
+        0.9
+        """
+        tail_probability(ci_prob)
+        if self._checked_cells is None:
+            raise ValueError("This fit holds no cells out, so it cannot check its intervals.")
+        return calibration_table(self._checked_cells, ci_prob)
+
     @cached_property
     def model(self) -> pm.Model:
         """The ordinary PyMC model that was sampled."""
@@ -134,6 +173,8 @@ class Fit(ABC):
     def concerns(self) -> list[str]:
         """Reasons not to trust the fit, in words. Empty if none was found."""
         found, posterior = self._model_concerns(), self.idata["posterior"]
+        if self._checked_cells is not None:
+            found += calibration_concerns(self._checked_cells, self.table)
         total = posterior.sizes["chain"] * posterior.sizes["draw"]
         # Short chains put R-hat above 1 by chance alone.
         limit = max(MAX_RHAT, 1 + 15 / posterior.sizes["draw"])
@@ -154,7 +195,9 @@ class Fit(ABC):
             rhat, ess = np.array(list(self._convergence.values())).T
             sampling += f"; R-hat at most {min(rhat.max(), 99):.3f}, ESS at least {ess.min():,.0f}"
         verdict = " ".join(self.concerns) or "No problems found."
-        return self._findings() | {"Sampling": sampling, "Checks": verdict}
+        cells = self._checked_cells
+        intervals = {} if cells is None else {"Intervals": describe_calibration(cells)}
+        return self._findings() | intervals | {"Sampling": sampling, "Checks": verdict}
 
     def __repr__(self) -> str:
         facts = self._facts()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 from scipy import sparse
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtrit
 
 from pymc_geode.results.labels import coordinates, labelled, summary_dataset
 from pymc_geode.runtime import require_memory
@@ -41,17 +41,35 @@ def _quantile(weight: np.ndarray, mean: np.ndarray, sd: np.ndarray, level: float
     return x
 
 
+def student_quantile(dof: np.ndarray | float, level: float) -> np.ndarray:
+    """Of Student's t scaled to unit variance, for 3 or more degrees of freedom.
+
+    SciPy takes a microsecond for each, and the quantile is smooth in the inverse of those.
+    """
+    tails = np.linspace(0, 1 / 3, 129)
+    exact = np.append(ndtri(level), stdtrit(1 / tails[1:], level) * np.sqrt(1 - 2 * tails[1:]))
+    return np.interp(1 / np.asarray(dof), tails, exact)
+
+
 def mixture_summary(
-    weight: np.ndarray, mean: np.ndarray, variance: np.ndarray, tail: float
+    weight: np.ndarray,
+    mean: np.ndarray,
+    variance: np.ndarray,
+    tail: float,
+    dof: np.ndarray | float = np.inf,
 ) -> np.ndarray:
-    """(4, n): mean, sd and both quantiles of n normal mixtures, each given down a column."""
+    """(4, n): mean, sd and both quantiles of n mixtures, each given down a column.
+
+    With ``dof``, a component is the normal that has the same two quantiles as its Student's t.
+    """
     centre = (weight * mean).sum(axis=0)
-    shift = mean - centre
+    shift, quantile = mean - centre, student_quantile(dof, tail)
     spread = np.sqrt((weight * (variance + shift**2)).sum(axis=0))
     if len(weight) == 1:
-        bounds = [spread * ndtri(tail), -spread * ndtri(tail)]
+        bounds = [spread * quantile, -spread * quantile]
     else:
-        bounds = [_quantile(weight, shift, np.sqrt(variance), level) for level in (tail, 1 - tail)]
+        widths = np.sqrt(variance) * (quantile / ndtri(tail))
+        bounds = [_quantile(weight, shift, widths, level) for level in (tail, 1 - tail)]
     return np.stack([centre, spread, centre + bounds[0], centre + bounds[1]])
 
 

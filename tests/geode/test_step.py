@@ -6,7 +6,6 @@ from reference import hide, low_rank, z_score
 from scipy import special
 
 import pymc_geode as pmg
-from pymc_geode.density.statistics import project
 from pymc_geode.tables.inputs import as_table
 
 Y = low_rank(30, 12, [2, 0.5])
@@ -28,9 +27,7 @@ def joint_distribution_scores(gaps, broken=False):
     )
     block = pmg.GeodeGibbs(model=model).blocks[0].for_chain(rng)
     trace, missing = np.empty((12_000, len(block.state))), rng.random((4, 12)) < gaps
-    template = project(
-        as_table(np.where(missing, np.nan, 0)), 0 * BASIS.mean, BASIS.axes
-    ).statistics()
+    template = BASIS.project(as_table(np.where(missing, np.nan, 0))).statistics()
     for row in trace:
         values = block.draws(block.state[None])["posterior"]
         rows = np.sqrt(values["alpha2"]) * rng.standard_normal((4, 6)) @ BASIS.axes.T

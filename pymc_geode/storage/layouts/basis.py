@@ -1,8 +1,13 @@
 """The basis, which both density models save."""
 
+import numpy as np
+
 from pymc_geode.density.basis import Basis
+from pymc_geode.density.cells import Cells
+from pymc_geode.density.covariates import Covariates
+from pymc_geode.density.noise import Noise
 from pymc_geode.density.statistics import Projection
-from pymc_geode.storage.layout import Array, Data, Many, Plain, Record, Sparse, Value
+from pymc_geode.storage.layout import Array, Data, Labels, Many, Plain, Record, Sparse, Value
 
 PROJECTION = Record(
     Projection,
@@ -14,6 +19,9 @@ PROJECTION = Record(
     gaps=Sparse("held", "gappy"),
     mean=Array("gappy"),
     axes=Array("gappy", "axis"),
+    columns=Array("gappy", within="column"),
+    offset=Array("held"),
+    nu=Value(float),
 )
 
 BASIS = Record(
@@ -21,6 +29,25 @@ BASIS = Record(
     table=Data(),
     mean=Array("column"),
     axes=Array("column", "axis"),
+    noise=Record(
+        Noise, scale=Array("column"), nu=Value(float), dof=Array("column"), reach=Array("column")
+    ),
+    replication=Array("axis"),
+    wild=Record(
+        Cells,
+        rows=Array("wild", within="row"),
+        columns=Array("wild", within="column"),
+        values=Array("wild"),
+    ),
+    covariates=Record(
+        Covariates,
+        names=Labels("covariate"),
+        labelled=Value(bool),
+        centre=Array("covariate"),
+        values=Array("row", "covariate"),
+    ),
+    effects=Array("column", "covariate"),
+    units=Array("row", of=int),
     folds=Array("row", within="row", least=-1),
     held_out=Many(PROJECTION),
     hashes=Array("row", of=int),
@@ -30,5 +57,21 @@ BASIS = Record(
 
 
 def basis_from_format_1(basis: Plain) -> Plain:
-    """Format 1 holds table, mean, axes, folds, held_out, hashes, varying and capped."""
-    return basis
+    """Format 1 has the paper's noise, no covariates, and no record of which axes replicate."""
+    table, (width, d) = basis["table"], basis["axes"].shape
+
+    def part(old: Plain) -> Plain:
+        rows, columns = old["rows"], np.arange(len(old["mean"]))
+        if 0 < len(columns) < width:  # It kept the columns in which its rows have gaps.
+            columns = np.unique(table.scan.gaps[rows].indices)
+        return old | {"columns": columns, "offset": np.zeros(len(rows)), "nu": np.inf}
+
+    return basis | {
+        "noise": vars(Noise.isotropic(width)),
+        "replication": np.full(d, np.nan),
+        "wild": vars(Cells.none()),
+        "covariates": vars(Covariates.none(table.shape[0])),
+        "effects": np.empty((width, 0)),
+        "units": basis["hashes"],
+        "held_out": list(map(part, basis["held_out"])),
+    }
