@@ -29,7 +29,15 @@ def test_an_op_runs_natively(mode, monkeypatch):
     )
 
 
-ROWS = Statistics(np.full(2, 9.0), np.ones(2), np.ones((2, 3)), np.array([0, 1, 1]), np.eye(1, 3))
+ROWS = Statistics(
+    np.full(2, 9.0),
+    np.ones(2),
+    np.ones((2, 3)),
+    np.array([0, 1, 1]),
+    np.eye(1, 3),
+    np.zeros(2),
+    np.full(2, np.inf),
+)
 
 
 @pytest.mark.parametrize("mode", ["call", "FAST_COMPILE", "C", "NUMBA"])
