@@ -1,0 +1,134 @@
+/* Packs of doubles as wide as the processor's registers, with the functions and random numbers
+ * that the line model needs of them. */
+#ifdef __AVX__
+enum { PACK = 4 };
+#else
+enum { PACK = 2 };
+#endif
+typedef double Pack __attribute__((vector_size(8 * PACK), aligned(8)));
+typedef uint64_t Bits __attribute__((vector_size(8 * PACK), aligned(8)));
+
+#define EACH(i, n) _Pragma("GCC unroll 9") for (int i = 0; i < (n); i++)
+#define NOTHING ((Pack){0})
+#define AT(address) (*(Pack *)(address))
+
+INLINE Index padded(Index n) { return (n + PACK - 1) / PACK * PACK; }
+INLINE Pack all(double x) { return NOTHING + x; }
+INLINE Pack at_least(Pack x, double least) { return x < least ? all(least) : x; }
+
+INLINE double pack_sum(Pack x) {
+    double total = 0;
+    EACH(i, PACK) total += x[i];
+    return total;
+}
+
+INLINE double pack_product(Pack x) {
+    double total = 1;
+    EACH(i, PACK) total *= x[i];
+    return total;
+}
+
+INLINE Pack pack_sqrt(Pack x) {
+    EACH(i, PACK) x[i] = __builtin_sqrt(x[i]);
+    return x;
+}
+
+/* Arguments beyond +-700 count as that. With x = k log 2 + r, a Taylor series gives exp r. */
+INLINE Pack pack_exp(Pack x) {
+    const double rounder = 0x1.8p52; /* Adding it leaves the nearest integer in the low bits. */
+    x = -at_least(-at_least(x, -700), -700);
+    Pack shifted = x * M_LOG2E + rounder, r = x - (shifted - rounder) * M_LN2, series = all(1);
+    _Pragma("GCC unroll 11") for (int j = 11; j > 0; j--) series = 1 + series * (r * (1.0 / j));
+    return series * (Pack)(((Bits)shifted + 1023) << 52);
+}
+
+/* NaN unless x is positive and finite. With x = 2^k m, log m = 2 artanh((m - 1) / (m + 1)). */
+INLINE Pack pack_log(Pack x) {
+    Bits exponent = ((Bits)x + ((Bits)all(1) - (Bits)all(M_SQRT1_2))) >> 52;
+    Pack m = (Pack)((Bits)x - ((exponent - 1023) << 52));
+    Pack k = (Pack)(exponent | (Bits)all(0x1p52)) - (0x1p52 + 1023);
+    Pack s = (m - 1) / (m + 1), series = NOTHING;
+    EACH(j, 9) series = series * (s * s) + 2.0 / (17 - 2 * j);
+    return ((x > 0) & (x < INFINITY)) ? k * M_LN2 + s * series : all(NAN);
+}
+
+/* A xoshiro256+ generator (Blackman and Vigna 2021) in each lane, seeded from NumPy's. A sweep
+ * takes about ten normals per entry of the data, which one at a time would be most of its cost. */
+typedef struct {
+    Bits s[4];
+} Streams;
+
+static Streams seed_streams(Random rng) {
+    Streams streams;
+    FOR(word, 4)
+        FOR(i, PACK) streams.s[word][i] = rng->next_uint64(rng->state);
+    return streams;
+}
+
+/* In (0, 1]. */
+INLINE Pack pack_uniform(Streams *streams) {
+    Bits *s = streams->s, bits = s[0] + s[3], shifted = s[1] << 17;
+    s[2] ^= s[0], s[3] ^= s[1], s[1] ^= s[2], s[0] ^= s[3], s[2] ^= shifted;
+    s[3] = s[3] << 45 | s[3] >> 19;
+    return 2 - (Pack)(bits >> 12 | (Bits)all(1));
+}
+
+/* Box and Muller (1958). A quarter of the angle is small enough for a short series. `z` needs
+ * room for an even count. */
+static void pack_normals(Streams *streams, Pack *z, Index count) {
+    Streams own = *streams;
+    for (Index i = 0; i < count; i += 2) {
+        Pack radius = pack_sqrt(-2 * pack_log(pack_uniform(&own)));
+        Pack angle = (pack_uniform(&own) - 0.5) * M_PI_2, sine = all(1), cosine = all(1);
+        EACH(j, 6) {
+            const double top = 12 - 2 * j;
+            sine = 1 - sine * (angle * angle * (1 / (top * (top + 1))));
+            cosine = 1 - cosine * (angle * angle * (1 / (top * (top - 1))));
+        }
+        sine *= angle;
+        EACH(doubling, 2) {
+            Pack product = 2 * sine * cosine;
+            cosine = cosine * cosine - sine * sine, sine = product;
+        }
+        z[i] = radius * cosine, z[i + 1] = radius * sine;
+    }
+    *streams = own;
+}
+
+/* A matrix in each lane, with rows `stride` apart, becomes its lower Cholesky factor. The diagonal
+ * holds reciprocals. */
+static void pack_cholesky(Pack *a, Index n, Index stride) {
+    FOR(i, n)
+        FOR(j, i + 1) {
+            Pack left = a[i * stride + j];
+            FOR(k, j) left -= a[i * stride + k] * a[j * stride + k];
+            a[i * stride + j] = j < i ? left * a[j * stride + j] : 1 / pack_sqrt(left);
+        }
+}
+
+INLINE void pack_solve_lower(const Pack *factor, Index n, Index stride, Pack *b) {
+    FOR(i, n) {
+        FOR(j, i) b[i] -= factor[i * stride + j] * b[j];
+        b[i] *= factor[i * stride + i];
+    }
+}
+
+INLINE void pack_solve_upper(const Pack *factor, Index n, Index stride, Pack *b) {
+    for (Index i = n - 1; i >= 0; i--) {
+        b[i] *= factor[i * stride + i];
+        FOR(j, i) b[j] -= factor[i * stride + j] * b[i];
+    }
+}
+
+/* Hands out parts of one buffer. Without a buffer it only counts. */
+typedef struct {
+    double *at;
+    Index used;
+} Arena;
+
+static void *take(Arena *arena, size_t bytes) {
+    double *part = arena->at ? arena->at + arena->used : NULL;
+    arena->used += (bytes + 63) / 64 * 8;
+    return part;
+}
+#define TAKE(type, n) ((type *)take(arena, sizeof(type) * (size_t)(n)))
