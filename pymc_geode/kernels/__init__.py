@@ -6,5 +6,6 @@ from pymc_geode.kernels.ops import KernelOp
 columns = library_of("intervals.c")
 density = library_of("tables.c", "rows.c", "geode.c", "multiscale.c")
 gp = library_of("gp.c", "partition.c", "moves.c")
+line = library_of("line.c")
 
-__all__ = ["KernelOp", "columns", "density", "gp"]
+__all__ = ["KernelOp", "columns", "density", "gp", "line"]
