@@ -182,33 +182,53 @@ class Columns:
         values[box.intervals] = self.drawn
         return latent_table(self.table, values)
 
+    def is_training(self, table: Table) -> bool:
+        """Whether a table is the training table, or an exact copy."""
+        return table is self.table or np.array_equal(table.scan.hashes, self.hashes)
+
+    def training_rows(self, table: Table) -> np.ndarray:
+        """For each row of a table, the training row that it is, or -1.
+
+        Rows of levels alone are often equal by chance, so they count only as part of the whole.
+        """
+        if self.is_training(table):
+            return np.arange(len(self.hashes))
+        known, first = np.unique(self.hashes, return_index=True)
+        at = np.searchsorted(known, table.scan.hashes).clip(max=len(known) - 1)
+        source = np.where(known[at] == table.scan.hashes, first[at], -1)
+        same = np.flatnonzero(source >= 0)
+        rows = np.asarray(self.table.values, float)[source[same]]
+        source[same[~self._box(rows)[0].exact.any(axis=1)]] = -1
+        return source
+
+    def versions(self, table: Table, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Latent rows (S, n, D) and their offsets (S, n). A training row keeps its own.
+
+        Values below a limit in the new rows of a wide table are left as gaps.
+        """
+        assert self.offsets is not None
+        values, source = np.asarray(table.values, float), self.training_rows(table)
+        if self.places_new_rows:
+            placed = self.place(values, normals)
+            latent = placed.filled(placed.placement.draws)
+            offsets = placed.placement.offsets + placed.jacobian
+        else:
+            latent, offsets = self._box(values)[1][None], self.jacobian(table)[None]
+        old = source >= 0
+        latent[:, old], offsets[:, old] = self.latent.values[source[old]], self.offsets[source[old]]
+        return latent, offsets
+
     def one_version(self, table: Table) -> tuple[Table, np.ndarray]:
-        """One latent row for each of a table's, and its offset. A training row keeps its own."""
-        if table is self.table or table is self.latent:
-            return self.latent, np.zeros(table.shape[0]) if self.offsets is None else self.offsets
+        """One latent row for each of a table's, and its offset."""
+        if not self.moves_values:
+            return table, np.zeros(table.shape[0])
+        if self.is_training(table):
+            assert self.offsets is not None
+            return self.latent, self.offsets
         if self.tiles is None:
             return self.bent(table), self.jacobian(table)
-        assert self.offsets is not None
-        if np.array_equal(table.scan.hashes, self.hashes):
-            return self.latent, self.offsets
-        values = np.asarray(table.values, float)
-        known = pd.Series(np.arange(len(self.hashes)), self.hashes).groupby(level=0).first()
-        source = known.reindex(table.scan.hashes, fill_value=-1).to_numpy()
-        box, latent = self._box(values)
-        if self.places_new_rows:
-            placed = self.place(values, np.random.default_rng(1).standard_normal((1, *table.shape)))
-            latent = placed.filled(placed.placement.draws[0])
-            offsets = placed.placement.offsets[0] + placed.jacobian
-        elif box.intervals[source < 0].any():
-            raise ValueError(
-                "In a wide table, only the training rows can be observed with values below "
-                "detection_limit. Score new rows with fit.logpdf, or fit the basis on all rows."
-            )
-        else:
-            offsets = self.jacobian(table)
-        # Rows of levels alone are equal by chance, so being equal doesn't make them the same row.
-        old = (source >= 0) & box.exact.any(axis=1)
-        latent[old], offsets[old] = self.latent.values[source[old]], self.offsets[source[old]]
+        normals = np.random.default_rng(1).standard_normal((1, *table.shape))
+        [latent], [offsets] = self.versions(table, normals)
         return latent_table(table, latent), offsets
 
     def describe(self) -> str:

@@ -89,17 +89,27 @@ class Maps:
         stand for themselves, it keeps rounding from moving the mean of small counts.
         """
         at = self._at(columns)
-        if moments is not None and self.heaped is None and self.support.whole.any():
-            latent = latent + self._rounding_shift(moments[0], moments[1], at)
+        if moments is not None:
+            latent = latent + self.rounding_shift(moments, at)
         values = self.support.rounded(self._in_range(latent, at), at)
         for steps in self.steps:
             own = np.broadcast_to(at == steps.column, latent.shape)
             values[own] = steps.level_at(latent[own])
         return values
 
-    def _rounding_shift(self, mean: np.ndarray, sd: np.ndarray, at: np.ndarray) -> np.ndarray:
+    def nearest(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The possible value closest to each of some that are in range."""
+        found = self.support.rounded(values, columns)
+        for steps in self.steps:
+            own = columns == steps.column
+            found[own] = steps.levels[np.abs(values[own, None] - steps.levels).argmin(axis=1)]
+        return found
+
+    def rounding_shift(self, moments: np.ndarray, at: np.ndarray) -> np.ndarray | float:
         """How far to move a normal so that, rounded into range, it has the mean that it had."""
-        mean, sd, at = np.broadcast_arrays(mean, sd, at)
+        if self.heaped is not None or not self.support.whole.any():
+            return 0.0
+        mean, sd, at = np.broadcast_arrays(moments[0], moments[1], at)
         support, shift = self.support, np.zeros(mean.shape)
         near = np.minimum(mean - support.floor[at], support.ceiling[at] - mean) < 3 * sd
         near &= support.whole[at] & (sd < FINE_SD) & (sd > 0) & np.isfinite(support.floor[at])
