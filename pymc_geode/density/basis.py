@@ -6,6 +6,7 @@ from functools import cached_property, partial
 import numpy as np
 from scipy import sparse
 
+from pymc_geode.columns.layer import Columns
 from pymc_geode.density.cells import Cells, far_cells, locate
 from pymc_geode.density.covariates import Covariates
 from pymc_geode.density.noise import Noise
@@ -71,6 +72,9 @@ class Basis:
         The ``rows``, ``columns`` and ``values`` of the training cells that were set aside.
     effects : ndarray of shape (D, q)
         Each column's regression on any covariates.
+    columns : Columns or None
+        What was found of the columns' kinds, as in ``columns.kinds``, unless all are real. The
+        mean and axes are those of its latent table.
     """
 
     mean: np.ndarray
@@ -86,7 +90,13 @@ class Basis:
     units: np.ndarray = field(repr=False)  # (N,) equal for copies and replicates
     varying: np.ndarray = field(repr=False)  # (D,) whether each column varies
     capped: bool  # Whether the data could have given more axes.
-    table: Table = field(repr=False)
+    table: Table = field(repr=False)  # Latent.
+    columns: Columns | None = None
+
+    @property
+    def data(self) -> Table:
+        """The training table as the caller gave it."""
+        return self.table if self.columns is None else self.columns.table
 
     @property
     def max_dim(self) -> int:
@@ -198,7 +208,7 @@ class Basis:
             new = self.project(table, covariates, aside=aside)
             parts.append(new.take(np.flatnonzero(source < 0)) if (source >= 0).any() else new)
         own_noise = aside and np.isfinite(self.noise.nu)
-        return list(map(self._without_constants, parts)) if own_noise else parts
+        return list(map(self.without_constants, parts)) if own_noise else parts
 
     def projections(self, table: Table, any_covariates: bool = False) -> list[Projection]:
         """A table's rows as the likelihood sees them. Any that aren't training rows come last.
@@ -206,7 +216,7 @@ class Basis:
         With ``any_covariates``, those are at the covariates' means.
         """
         source = self.training_rows(table)
-        parts = list(map(self._without_constants, self._training_parts(table, source, whole=False)))
+        parts = list(map(self.without_constants, self._training_parts(table, source, whole=False)))
         if (source < 0).any():
             centred = np.zeros((table.shape[0], len(self.covariates))) if any_covariates else None
             parts.append(self.project(table, centred).take(np.flatnonzero(source < 0)))
@@ -227,7 +237,8 @@ class Basis:
             parts.append(part)
         return parts
 
-    def _without_constants(self, part: Projection) -> Projection:
+    def without_constants(self, part: Projection) -> Projection:
+        """Rows that don't count the constant columns among their entries."""
         if self.varying.all():
             return part
         constant = ~self.varying

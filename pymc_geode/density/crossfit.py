@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from pymc_geode.columns.kinds import Kinds
+from pymc_geode.columns.layer import read_columns
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.covariates import Covariates
 from pymc_geode.density.eigen import Eigen
@@ -223,7 +225,7 @@ def checked_table(
     Y: object, max_dim: int | None, cross_fit: bool, groups: object, noise: str
 ) -> Table:
     """Check the arguments that the density models share, and read the table."""
-    table = as_table(Y)
+    table = as_table(Y, categorical=True)
     if max_dim is not None:
         if min(whole_number(max_dim, "max_dim"), min(table.shape) - 1) > MAX_DIM:
             raise ValueError(f"max_dim={max_dim:,} is past the limit of {MAX_DIM:,} axes.")
@@ -244,6 +246,8 @@ def cross_fit_table(
     groups: object = None,
     noise: NoiseModel = "adaptive",
     covariates: object = None,
+    kinds: Kinds = None,
+    detection_limit: object = None,
     frame: Callable[[int, int], int] | None = None,
 ) -> CrossFit:
     """Fit the basis of a checked table.
@@ -251,7 +255,12 @@ def cross_fit_table(
     With ``frame``, it is to hold a tree's nodes. That function turns the number of supported axes,
     and the most that the table can give, into the number to keep.
     """
-    scan, adaptive = table.scan, noise == "adaptive"
+    adaptive = noise == "adaptive"
+    kinds = "real" if kinds is None and not adaptive else kinds
+    with serial_blas():
+        columns = read_columns(table, kinds, detection_limit, own_units=covariates is not None)
+    table = table if columns is None else columns.latent
+    scan = table.scan
     known = Covariates.read(covariates, table, np.diff(scan.gaps.indptr) < table.shape[1])
     survey, folds, units = _surveyed(table, known.design, groups, adaptive, few_folds=bool(frame))
     shared, eigen, supported = survey.route(folds), {}, 0
@@ -300,6 +309,7 @@ def cross_fit_table(
         varying=varying,
         capped=bool(axes.shape[1] == n_axes < limit),
         table=table,
+        columns=columns,
     )
     if adaptive:
         leading = [
@@ -321,6 +331,8 @@ def fit_basis(
     groups: object = None,
     noise: NoiseModel = "adaptive",
     covariates: object = None,
+    kinds: Kinds = None,
+    detection_limit: object = None,
     progressbar: bool = True,
 ) -> Basis:
     """Estimate a table's mean, its columns' scales and its leading principal axes.
@@ -340,10 +352,16 @@ def fit_basis(
     noise : {"adaptive", "isotropic"}
         By default each column has its own scale and each row its own weight, as far as the data
         calls for them, and wild cells are set aside. ``"isotropic"`` is the paper's model: normal
-        noise with one variance.
+        noise with one variance, on columns that are all real.
     covariates : array or frame of shape (N, q), optional
         Known variables that shift each column's mean, such as a treatment or a batch. A category
         is compared with its first level.
+    kinds : str or dict, optional
+        By default each column's kind is read from its values and type. This overrides that, for
+        all columns or by label: ``"real"`` (taken as it is), ``"positive"``, ``"count"``,
+        ``"ordinal"``, ``"binary"``, ``"category"``, or a pair of bounds.
+    detection_limit : float, array of shape (D,) or dict, optional
+        A gap is a value below this. Columns that are left out, or have NaN, have ordinary gaps.
     progressbar : bool
         Show the progress of long passes.
 
@@ -359,6 +377,7 @@ def fit_basis(
     Basis(4 axes of 300 features, cross-fitted in 32 folds)
     """
     options = {"cross_fit": cross_fit, "groups": groups, "noise": noise, "covariates": covariates}
+    options |= {"kinds": kinds, "detection_limit": detection_limit}
     with progress_bars(progressbar):
         table = checked_table(Y, max_dim, cross_fit, groups, noise)
         return cross_fit_table(table, max_dim, **options).basis  # type: ignore[arg-type]

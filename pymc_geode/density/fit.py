@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,10 +10,13 @@ import xarray as xr
 from pymc.util import RandomState
 from scipy.special import logsumexp
 
+from pymc_geode.columns.gaps import Gaps
+from pymc_geode.columns.limits import signs_of_a_limit
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.cells import locate
 from pymc_geode.density.checks import held_out_cells, wild_concerns
 from pymc_geode.density.predict import Variances
+from pymc_geode.density.requests import Request, conditioned, read_request, versions
 from pymc_geode.density.statistics import Projection, ragged_positions
 from pymc_geode.density.uncertainty import ColumnRegressions, SharedErrors
 from pymc_geode.results.calibration import HeldOut
@@ -22,29 +25,13 @@ from pymc_geode.results.imputation import Filler, mixture_summary
 from pymc_geode.results.labels import labelled, tail_probability
 from pymc_geode.runtime import parallel_map, require_memory
 from pymc_geode.tables.alignment import Side
-from pymc_geode.tables.inputs import Table, as_new_rows, whole_number
+from pymc_geode.tables.inputs import whole_number
 
 COMPLETE_DRAWS = 400
 GAP_DRAWS = 24
 POOLED_ABOVE = 24  # With more axes than this, a factorisation per row and draw is too dear.
 
 type Nodes = Sequence[Variances]
-
-
-@dataclass(frozen=True, eq=False)
-class Request:
-    """The rows that a caller asks about."""
-
-    given: Table
-    table: Table  # The same, with its columns in the training order.
-    covariates: np.ndarray  # (n, q) less their training means
-    chosen: np.ndarray  # The positions of the rows that are wanted.
-    parts: list[Projection]  # Those rows.
-
-    @cached_property
-    def gaps(self) -> tuple[np.ndarray, np.ndarray]:
-        """The row and column of each of the table's gaps, in row order."""
-        return self.table.scan.gaps.nonzero()
 
 
 class DensityFit(Fit):
@@ -100,14 +87,7 @@ class DensityFit(Fit):
         self, Y_new: object, rows: object, covariates: object = None, aside: bool = False
     ) -> Request:
         """Read some rows and project them, as :meth:`Basis.views` does."""
-        given = table = self.table
-        if Y_new is not None:
-            given, table = as_new_rows(Y_new, self.table)
-        known = self.basis.covariates_of(given if covariates is not None else table, covariates)
-        parts, chosen = self.basis.views(table, known, aside=aside), given.locate(0, rows)
-        if rows is not None:
-            parts = [part.take(np.flatnonzero(np.isin(part.rows, chosen))) for part in parts]
-        return Request(given, table, known, chosen, parts)
+        return read_request(self.basis, Y_new, rows, covariates, aside)
 
     def _over_rows[T](
         self,
@@ -181,16 +161,34 @@ class DensityFit(Fit):
             logp = self._log_densities(part, nodes)
             return (logsumexp(logp, axis=0) - np.log(len(logp))) * (part.entries > 0) + 0.0
 
-        return self._per_row(work, self._rows(Y_new, rows, covariates), draws).rename("logpdf")
+        request, layer = self._rows(Y_new, rows, covariates), self.basis.columns
+        found = (
+            self._per_row(work, request, draws).rename("logpdf") + request.offsets[request.chosen]
+        )
+        if layer is None or layer.tiles is None or layer.is_training(request.original):
+            return found
+        if layer.places_new_rows:
+            for span, own, offsets in versions(self.basis, request):
+                logp = self._per_row(work, own, draws).values.reshape(offsets.shape) + offsets
+                found.values[span] = logsumexp(logp, axis=0) - np.log(len(logp))
+        else:  # A wide table's new rows were scored with gaps for their values below a limit.
+            gaps = Gaps(layer, request.original)
+            below = gaps.undetected(
+                self._gap_summaries(conditioned(self.basis, request, gaps), 0.25, draws)
+            )
+            extra = np.bincount(gaps.cells[0][gaps.limited], below.log_mass, len(request.offsets))
+            found += (extra * (layer.training_rows(request.original) < 0))[request.chosen]
+        return found
 
     def _filler(
         self, Y_new: object, rows: object, columns: object, covariates: object
     ) -> tuple[Filler, Request]:
         shared = Y_new is None and not self.table.is_small  # The caller may have changed it since.
-        if shared and not np.array_equal(replace(self.table).scan.hashes, self.basis.hashes):
+        hashes = (self.basis.columns or self.basis).hashes
+        if shared and not np.array_equal(replace(self.table).scan.hashes, hashes):
             raise ValueError("The training data has changed since it was fitted. Fit it again.")
         request = self._rows(Y_new, rows, covariates, aside=True)
-        return Filler(request.table, request.given, request.chosen, columns), request
+        return Filler(request.original, request.given, request.chosen, columns), request
 
     def _at_gaps(
         self,
@@ -252,6 +250,23 @@ class DensityFit(Fit):
             [fills] = self._at_gaps(request, work, [node.take(draw) for node in self._nodes], 1)
             yield errors(rng, fills, mean, sd) if errors else fills
 
+    def _summaries(self, request: Request, tail: float, draws: int | None) -> np.ndarray:
+        """As :meth:`_gap_summaries`, of the caller's values and not the latent ones."""
+        if self.basis.columns is None:
+            return self._gap_summaries(request, tail, draws)
+        gaps = Gaps(self.basis.columns, request.original)
+        latent = conditioned(self.basis, request, gaps)
+        return gaps.summaries(self._gap_summaries(latent, tail, draws), tail)
+
+    def _draws(self, request: Request, n: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+        """As :meth:`_gap_draws`, of the caller's values."""
+        if self.basis.columns is None:
+            return self._gap_draws(request, n, rng)
+        gaps = Gaps(self.basis.columns, request.original)
+        latent = conditioned(self.basis, request, gaps)
+        moments = self._gap_summaries(latent, 0.25, None)
+        return gaps.draws(self._gap_draws(latent, n, rng), moments, n, rng)
+
     def impute(
         self,
         Y_new: object = None,
@@ -281,7 +296,8 @@ class DensityFit(Fit):
         -------
         Dataset
             ``mean``, ``sd``, ``lower`` and ``upper``. Observed entries are kept, with ``sd`` 0. So
-            are wild cells, but no fill depends on them.
+            are wild cells, but no fill depends on them. All four lie in each column's range. A
+            binary column's mean is a probability, and a category's is its likeliest code.
 
         Examples
         --------
@@ -293,7 +309,42 @@ class DensityFit(Fit):
         """
         tail = tail_probability(ci_prob)
         filler, request = self._filler(Y_new, rows, columns, covariates)
-        return filler.summaries(self._gap_summaries(request, tail, draws), tail)
+        return filler.summaries(self._summaries(request, tail, draws), tail)
+
+    def completed(
+        self,
+        Y_new: object = None,
+        *,
+        covariates: object = None,
+        rows: object = None,
+        columns: object = None,
+    ) -> object:
+        """A frame like the caller's, with each gap filled by the possible value nearest its mean.
+
+        Parameters
+        ----------
+        Y_new, covariates, rows, columns
+            As for :meth:`impute`.
+
+        Returns
+        -------
+        frame
+            Of the caller's library and column types, or of pandas if the data was an array.
+
+        Examples
+        --------
+        >>> weight = np.random.default_rng(0).normal(70, 10, 200)
+        >>> frame = pd.DataFrame({"weight": weight, "heavy": pd.array(weight > 80, "boolean")})
+        >>> frame.loc[weight.argmax(), "heavy"] = None
+        >>> pmg.fit_geode(frame, random_seed=0).completed()["heavy"].eq(weight > 80).all().item()
+        True
+        """
+        filler, request = self._filler(Y_new, rows, columns, covariates)
+        filler.reserve(1)
+        fills = self._summaries(request, 0.25, None)[0]
+        if self.basis.columns is not None:
+            fills = self.basis.columns.maps.nearest(fills, request.original.scan.gaps.indices)
+        return request.frame(filler.completed(fills), columns)
 
     def sample_imputations(
         self,
@@ -303,8 +354,9 @@ class DensityFit(Fit):
         covariates: object = None,
         rows: object = None,
         columns: object = None,
+        frames: bool = False,
         random_seed: RandomState = None,
-    ) -> xr.DataArray:
+    ) -> xr.DataArray | list[object]:
         """Completed tables for multiple imputation, each a joint posterior draw of the gaps.
 
         Each also draws the columns' means, loadings and scales, so that Rubin's rules hold.
@@ -314,12 +366,14 @@ class DensityFit(Fit):
         n : int
         Y_new, covariates, rows, columns
             As for :meth:`impute`.
+        frames : bool
+            Return a list of frames like those of :meth:`completed`.
         random_seed : int or Generator, optional
 
         Returns
         -------
-        DataArray
-            Imputations by rows by columns.
+        DataArray or list of frames
+            Imputations by rows by columns, all of them possible values.
 
         Examples
         --------
@@ -330,9 +384,9 @@ class DensityFit(Fit):
         """
         filler, request = self._filler(Y_new, rows, columns, covariates)
         tables, rng = filler.reserve(whole_number(n, "n")), np.random.default_rng(random_seed)
-        for table, fills in zip(tables, self._gap_draws(request, n, rng)):
+        for table, fills in zip(tables, self._draws(request, n, rng)):
             table[:] = filler.completed(fills)
-        return filler.draws(tables)
+        return [request.frame(own, columns) for own in tables] if frames else filler.draws(tables)
 
     def sample(
         self,
@@ -381,6 +435,11 @@ class DensityFit(Fit):
             values += (
                 self.basis.covariates.of_new_rows(covariates, Side(n)) @ self.basis.effects[at].T
             )
+        if (layer := self.basis.columns) is not None:
+            basis, (_, sigma2, u) = self.basis, self.basis.estimates
+            variance = sigma2 * (1 + np.square(basis.axes[at]) @ (1 / u - 1)) / (1 - 2 / nu)
+            moments = np.stack([basis.mean[at], basis.noise.scale[at] * np.sqrt(variance)])
+            values = layer.maps.from_latent(values, chosen, moments)
         return labelled(xr.DataArray(values, dims=table.dims), {table.dims[1]: table.columns[at]})
 
     def _log_likelihood(self, draws: int | None) -> xr.DataArray:
@@ -397,14 +456,19 @@ class DensityFit(Fit):
         nodes = [node.take(flat) for node in self._nodes]
         for part, logp in self._over_rows(parts, self._log_densities, nodes):
             values[:, part.rows] = logp
+        if (layer := self.basis.columns) is not None and layer.offsets is not None:
+            values += layer.offsets
         values = values.reshape(sizes["chain"], len(kept), -1)
         return self._label(xr.DataArray(values, {"draw": kept}, ("chain", "draw", "row")))
 
-    def _describe_data(self) -> str:
-        (n, width), parts = self.table.shape, self.basis.held_out
-        gaps = sum(part.gaps.nnz for part in parts) - len(self.basis.wild)
+    def _describe_data(self) -> dict[str, str]:
+        (n, width), layer = self.table.shape, self.basis.columns
+        gaps = sum(part.gaps.nnz for part in self.basis.held_out) - len(self.basis.wild)
         text = f"{n:,} rows by {width:,} features"
-        return text + (f", with {gaps:,} gaps ({gaps / (n * width):.1%})" if gaps else "")
+        found = {
+            "Data": text + (f", with {gaps:,} gaps ({gaps / (n * width):.1%})" if gaps else "")
+        }
+        return found if layer is None else found | {"Columns": layer.describe()}
 
     def _held_out(self) -> HeldOut | None:
         def predict(rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
@@ -414,8 +478,17 @@ class DensityFit(Fit):
 
         return held_out_cells(self.basis, predict) if self.basis.cross_fit else None
 
+    @cached_property
+    def _signs_of_a_limit(self) -> list[str]:
+        layer, gappy = self.basis.columns, any(part.gaps.nnz for part in self.basis.held_out)
+        return (
+            signs_of_a_limit(self.table)
+            if gappy and (layer is None or layer.limits is None)
+            else []
+        )
+
     def _model_concerns(self) -> list[str]:
-        found = wild_concerns(self.basis)
+        found = wild_concerns(self.basis) + self._signs_of_a_limit
         if not self.basis.cross_fit and self.table.shape[0] <= 20 * self.table.shape[1]:
             found.append(
                 "Without cross-fitting, intervals on new rows are too narrow for data this wide."

@@ -24,6 +24,7 @@ from pymc_geode.modelling.graphs import (
     uncopied,
     with_length,
 )
+from pymc_geode.modelling.latent import latent_value, possible_values
 from pymc_geode.modelling.observing import observed_through
 from pymc_geode.tables.inputs import as_new_rows
 
@@ -170,6 +171,12 @@ def check_columns(basis: Basis, value: Any) -> None:
 def statistics_of(basis: Basis, value: TensorVariable, mean: TensorVariable) -> Statistics:
     """Arrays if the rows are constant and their mean is the basis's, and otherwise a graph."""
     check_columns(basis, value)
+    latent, offsets = latent_value(basis.columns, value)
+    found = _latent_statistics(basis, latent, mean)
+    return found if latent is value else found._replace(offset=found.offset + offsets)
+
+
+def _latent_statistics(basis: Basis, value: TensorVariable, mean: TensorVariable) -> Statistics:
     table, mean_value = observed_table(value, vector=1), constant_value(mean)
     if table is not None and mean_value is not None:
         if not len(basis.covariates):
@@ -186,8 +193,8 @@ def as_observed(observed: Any, basis: Basis) -> Any:
     """``observed=`` for a density: matched to the basis's columns, checked, and never imputed."""
     if observed is None or isinstance(observed, Variable):
         return observed
-    table = as_new_rows(observed, basis.table)[1]
-    if table is not basis.table:
+    table = as_new_rows(observed, basis.data)[1]
+    if table is not basis.data:
         table = table.snapshot()
         table.scan  # noqa: B018  (bad data is refused here, not when sampling starts)
     return observation(table)
@@ -214,6 +221,10 @@ class GeodeRV(FittedRV):
         deviation = pt.dot(latent * pt.sqrt(alpha2), axes.T) + pt.sqrt(sigma2) * noise
         return rng, mean + scale * deviation / pt.sqrt(weight)
 
+    @classmethod
+    def finished(cls, draws: TensorVariable, **props: Basis) -> TensorVariable:
+        return possible_values(props["source"].columns, draws)
+
     def logp(self, value: TensorVariable, *params: TensorVariable) -> TensorVariable:
         """One log density per row."""
         mean, *_, alpha2, sigma2 = params
@@ -239,7 +250,7 @@ class Geode(pm.Continuous):
     sigma2 : scalar tensor_like
         The noise variance.
     mu : tensor_like of shape (D,) or (N, D), optional
-        The mean, in place of ``basis.mean``.
+        The mean, in place of ``basis.mean``, and like it that of the latent columns.
     """
 
     rv_type, rv_op = GeodeRV, GeodeRV.rv_op

@@ -9,6 +9,7 @@ import numpy as np
 import pymc as pm
 import xarray as xr
 
+from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.crossfit import NoiseModel, fit_basis
 from pymc_geode.density.fit import DensityFit, Nodes
@@ -32,7 +33,7 @@ class GeodeFit(DensityFit):
     kind, title = "geode", "GEODE fit"
 
     def __init__(self, basis: Basis) -> None:
-        self.basis, self.table = basis, basis.table
+        self.basis, self.table = basis, basis.data
 
     def _state(self) -> Basis:
         return self.basis
@@ -131,7 +132,7 @@ class GeodeFit(DensityFit):
         node, basis = self._pooled[0], self.basis
         signal, noise = node.alpha2.sum(), node.sigma2[0] * basis.varying.sum()
         return {
-            "Data": self._describe_data(),
+            **self._describe_data(),
             "Dimension": self._describe_dimension(),
             "Structure": f"the axes carry {signal / (signal + noise):.1%} of the scaled variance",
             "Noise": f"typically {np.sqrt(node.sigma2[0]):.4g}; {basis.noise.describe()}",
@@ -152,6 +153,8 @@ def fit_geode(
     groups: Any = None,
     noise: NoiseModel = "adaptive",
     covariates: object = None,
+    kinds: Kinds = None,
+    detection_limit: object = None,
     draws: int = 1000,
     tune: int | None = None,
     chains: int = 4,
@@ -165,7 +168,7 @@ def fit_geode(
     ----------
     Y : array, DataFrame or DataArray of shape (N, D)
         Rows by features, with NaN for gaps.
-    max_dim, cross_fit, groups, noise, covariates
+    max_dim, cross_fit, groups, noise, covariates, kinds, detection_limit
         As for :func:`fit_basis`.
     draws, tune, chains, cores, random_seed, progressbar
         As for :func:`sample`.
@@ -179,7 +182,14 @@ def fit_geode(
     with progress_bars(progressbar):
         fit = GeodeFit(
             fit_basis(
-                Y, max_dim, cross_fit=cross_fit, groups=groups, noise=noise, covariates=covariates
+                Y,
+                max_dim,
+                cross_fit=cross_fit,
+                groups=groups,
+                noise=noise,
+                covariates=covariates,
+                kinds=kinds,
+                detection_limit=detection_limit,
             )
         )
         return fit._finish(sample(draws, model=fit.model, **settings))

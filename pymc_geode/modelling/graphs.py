@@ -42,13 +42,20 @@ class DrawnRV(SymbolicRandomVariable):
         params = tuple(pt.as_tensor(param) for param in params)
         inner = [param.type() for param in params]
         batch = () if rv_size_is_none(size) else tuple(size)
-        op = cls(inputs=[rng, size, *inner], outputs=list(cls.draw(rng, batch, *inner)), **props)
+        next_rng, draws = cls.draw(rng, batch, *inner)
+        outputs = [next_rng, cls.finished(draws, **props)]
+        op = cls(inputs=[rng, size, *inner], outputs=outputs, **props)
         return op(rng, size, *params)
 
     @classmethod
     def draw(cls, rng: Any, batch: tuple[Any, ...], *params: Any) -> tuple[Any, Any]:
         """The next generator, and draws whose leading shape is ``batch``."""
         raise NotImplementedError
+
+    @classmethod
+    def finished(cls, draws: TensorVariable, **props: Any) -> TensorVariable:
+        """A last step for the draws, which may need the variable's source."""
+        return draws
 
     def __init_subclass__(cls) -> None:
         name = cls.__name__.removesuffix("RV")

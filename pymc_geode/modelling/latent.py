@@ -1,9 +1,12 @@
 """A table's layer of columns inside a PyMC graph: to latent rows for densities, and back for draws."""
 
+import warnings
+
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply
 from pytensor.graph.op import Op
+from pytensor.link.numba.dispatch.basic import generate_fallback_impl, numba_funcify
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_geode.columns.layer import Columns
@@ -19,6 +22,13 @@ class _LayerOp(Op):
 
     def __str__(self) -> str:
         return type(self).__name__
+
+
+@numba_funcify.register(_LayerOp)
+def _for_numba(op: _LayerOp, node: Apply, **kwargs: object) -> object:
+    """These work on whole tables, so calling back into Python costs too little to warn of."""
+    with warnings.catch_warnings(action="ignore"):
+        return generate_fallback_impl(op, node, **kwargs)
 
 
 class ToLatent(_LayerOp):
@@ -60,4 +70,17 @@ def latent_value(
         latent, offsets = ToLatent(layer)(checked)
         return latent, offsets.ravel()
     rows, offsets = layer.one_version(table)
+    if (
+        layer.limits is not None
+        and (rows.scan.count < rows.shape[0])[~np.isnan(layer.limits)].any()
+    ):
+        raise ValueError(
+            "In a wide table, only the training rows can be observed with values below "
+            "detection_limit. Score new rows with fit.logpdf, or fit the basis on all rows."
+        )
     return observation(rows), offsets
+
+
+def possible_values(layer: Columns | None, latent: TensorVariable) -> TensorVariable:
+    """Draws of latent rows, as the caller's values."""
+    return latent if layer is None else FromLatent(layer)(latent)

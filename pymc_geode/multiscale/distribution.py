@@ -19,6 +19,7 @@ from pymc_geode.geode.distribution import (
     training_source,
 )
 from pymc_geode.modelling.graphs import FittedRV, observed_table, uncopied, with_length
+from pymc_geode.modelling.latent import latent_value, possible_values
 from pymc_geode.modelling.observing import observed_through
 from pymc_geode.multiscale.pairs import Pairs, pairs_of, training_pairs
 from pymc_geode.multiscale.tree import Tree
@@ -70,6 +71,7 @@ def _symbolic_pairs(tree: Tree, value: Any) -> Pairs:
 def pairs_for(tree: Tree, value: Any) -> Pairs:
     """Arrays if the rows are constant, and otherwise a graph."""
     check_columns(tree.basis, value)
+    value = latent_value(tree.basis.columns, value)[0]
     table = observed_table(value, vector=1)
     return _symbolic_pairs(tree, value) if table is None else pairs_of(tree, table)
 
@@ -113,12 +115,17 @@ class MultiscaleGeodeRV(FittedRV):
         frame = centres[node] + pt.dot(latent, rotations.T)
         return rng, mean + pt.dot(frame, axes.T) + pt.sqrt(sigma2)[node][..., None] * noise
 
+    @classmethod
+    def finished(cls, draws: Any, **props: Tree) -> Any:
+        return possible_values(props["source"].basis.columns, draws)
+
     def logp(self, value: Any, *params: Any) -> Any:
         """One log density per row."""
         tree, (weights, alpha2, sigma2) = self.source, params[-3:]
         pairs = pairs_for(tree, value)
         logp = pt.log(weights)[pairs.node % tree.n_nodes] + _pair_logp(tree, pairs, alpha2, sigma2)
         logp = pt.logsumexp(pt.where(pairs.node >= 0, logp, -np.inf), axis=1)
+        logp += latent_value(tree.basis.columns, value)[1]
         return check_parameters(
             shaped_like(pt.where(pairs.entries[:, 0] > 0, logp, 0.0), value),
             alpha2 >= 0,

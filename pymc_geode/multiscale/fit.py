@@ -9,6 +9,7 @@ import pymc as pm
 import xarray as xr
 from scipy.special import logsumexp, softmax
 
+from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.fit import DensityFit, Nodes
 from pymc_geode.density.predict import draw_gaps, gap_moments, log_densities
 from pymc_geode.density.statistics import Projection, ragged_positions
@@ -18,7 +19,7 @@ from pymc_geode.multiscale.pairs import candidates, row_chunks, views
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.runtime import progress_bars
-from pymc_geode.tables.inputs import as_table
+from pymc_geode.tables.inputs import as_new_rows
 
 NEGLIGIBLE = 1e-4  # A node less likely than this is left out of a row's imputation.
 
@@ -35,7 +36,7 @@ class MultiscaleFit(DensityFit):
     kind, title = "multiscale", "Multiscale GEODE fit"
 
     def __init__(self, tree: Tree) -> None:
-        self.tree, self.basis, self.table = tree, tree.basis, tree.basis.table
+        self.tree, self.basis, self.table = tree, tree.basis, tree.basis.data
 
     def _state(self) -> Tree:
         return self.tree
@@ -155,7 +156,7 @@ class MultiscaleFit(DensityFit):
             f"{self.tree.n_nodes} nodes, of which {(weights > 0.01).sum()} hold over 1% of the rows"
         )
         return {
-            "Data": self._describe_data(),
+            **self._describe_data(),
             "Tree": tree if self.tree.n_nodes > 1 else "the root alone: no split helps",
             "Scales": f"weight from coarse to fine: {shares}",
             "Dimension": f"typically {middle:.0f}, and {low:.0f} to {high:.0f} for most rows",
@@ -175,6 +176,8 @@ def fit_multiscale(
     *,
     cross_fit: bool = True,
     groups: Any = None,
+    kinds: Kinds = None,
+    detection_limit: object = None,
     tree: Any = None,
     max_depth: int | None = None,
     draws: int = 1000,
@@ -190,7 +193,7 @@ def fit_multiscale(
     ----------
     Y : array, DataFrame or DataArray of shape (N, D)
         Rows by features, with NaN for gaps.
-    max_dim, cross_fit, groups, max_depth
+    max_dim, cross_fit, groups, kinds, detection_limit, max_depth
         As for :func:`fit_tree`.
     tree : Tree or array, optional
         A tree that :func:`fit_tree` made from ``Y``, or your own, as that function's ``paths``.
@@ -204,11 +207,22 @@ def fit_multiscale(
     check_sampling(draws, tune, chains, cores)
     if not isinstance(tree, Tree):
         options = {"cross_fit": cross_fit, "groups": groups, "max_depth": max_depth, "paths": tree}
-        tree = fit_tree(Y, max_dim, progressbar=progressbar, **options)
-    elif not (max_dim is None and groups is None and max_depth is None and cross_fit):
-        raise ValueError("A fitted tree fixes max_dim, cross_fit, groups and max_depth.")
+        tree = fit_tree(
+            Y,
+            max_dim,
+            kinds=kinds,
+            detection_limit=detection_limit,
+            progressbar=progressbar,
+            **options,
+        )
+    elif not cross_fit or any(
+        given is not None for given in (max_dim, groups, kinds, detection_limit, max_depth)
+    ):
+        raise ValueError(
+            "A fitted tree fixes max_dim, cross_fit, groups, kinds, detection_limit and max_depth."
+        )
     elif not np.array_equal(
-        as_table(Y).matched_to(tree.basis.table).scan.hashes, tree.basis.hashes
+        as_new_rows(Y, tree.basis.data)[1].scan.hashes, tree.basis.data.scan.hashes
     ):
         raise ValueError("The tree was fitted to other data. Pass the same rows to fit_tree.")
     settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.crossfit import checked_table, cross_fit_table
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
@@ -171,6 +172,8 @@ def fit_tree(
     *,
     cross_fit: bool = True,
     groups: Any = None,
+    kinds: Kinds = None,
+    detection_limit: object = None,
     max_depth: int | None = None,
     min_leaf: int | None = None,
     prune: bool = True,
@@ -185,7 +188,7 @@ def fit_tree(
     Y : array, DataFrame or DataArray of shape (N, D)
     max_dim : int, optional
         The most axes that a node may have. By default each node's rows decide.
-    cross_fit, groups, progressbar
+    cross_fit, groups, kinds, detection_limit, progressbar
         As for :func:`fit_basis`.
     max_depth : int, optional
         The deepest scale; the root's is 0.
@@ -226,7 +229,13 @@ def fit_tree(
             return min(most, MAX_FRAME, supported * 5 // 4 + 8)
 
         found = cross_fit_table(
-            table, cross_fit=cross_fit, groups=groups, noise="isotropic", frame=frame_size
+            table,
+            cross_fit=cross_fit,
+            groups=groups,
+            noise="isotropic",
+            kinds={} if kinds is None else kinds,
+            detection_limit=detection_limit,
+            frame=frame_size,
         )
         basis, supported, coordinates = found.basis, found.supported, found.coordinates
         folds, frame = basis.folds, basis.max_dim

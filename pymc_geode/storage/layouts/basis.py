@@ -7,7 +7,8 @@ from pymc_geode.density.cells import Cells
 from pymc_geode.density.covariates import Covariates
 from pymc_geode.density.noise import Noise
 from pymc_geode.density.statistics import Projection
-from pymc_geode.storage.layout import Array, Data, Labels, Many, Plain, Record, Sparse, Value
+from pymc_geode.storage.layout import Array, Data, Labels, Many, Maybe, Plain, Record, Sparse, Value
+from pymc_geode.storage.layouts.columns import COLUMNS
 
 PROJECTION = Record(
     Projection,
@@ -53,6 +54,7 @@ BASIS = Record(
     hashes=Array("row", of=int),
     varying=Array("column", of=bool),
     capped=Value(bool),
+    columns=Maybe(COLUMNS),
 )
 
 
@@ -72,6 +74,7 @@ def basis_from_format_1(basis: Plain) -> Plain:
         "wild": vars(Cells.none()),
         "covariates": vars(Covariates.none(table.shape[0])),
         "effects": np.empty((width, 0)),
+        "columns": None,
         "units": basis["hashes"],
         "held_out": list(map(part, basis["held_out"])),
     }
