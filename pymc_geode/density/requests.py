@@ -57,19 +57,19 @@ def read_request(
     return Request(given, original, table, offsets, known, chosen, parts)
 
 
-def conditioned(basis: Basis, request: Request, gaps: Gaps) -> Request:
+def conditioned(basis: Basis, request: Request, gaps: Gaps, aside: bool = True) -> Request:
     """The request with the latent rows from which gaps are predicted. Training rows keep their folds."""
     if gaps.layer.tiles is None:
         return request
     table, known = gaps.latent, request.covariates
     if gaps.placed is None or table.shape[1] > KEPT_COLUMNS or not basis.cross_fit:
-        parts = basis.views(table, known, aside=True)
+        parts = basis.views(table, known, aside=aside)
     else:
         source, parts = gaps.layer.training_rows(request.original), []
         folds = np.where(source >= 0, basis.folds[source], ALL_ROWS)
         for fold in np.unique(folds[request.chosen]):
             rows = np.flatnonzero(folds == fold)
-            own = basis.project(as_table(table.values[rows]), known[rows], aside=True, fold=fold)
+            own = basis.project(as_table(table.values[rows]), known[rows], aside=aside, fold=fold)
             parts.append(basis.without_constants(replace(own, rows=rows)))
     return replace(request, table=table, parts=_only(parts, request.chosen))
 

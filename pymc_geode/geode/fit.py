@@ -12,16 +12,17 @@ import xarray as xr
 from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.crossfit import NoiseModel, fit_basis
-from pymc_geode.density.fit import DensityFit, Nodes
+from pymc_geode.density.fit import Nodes
 from pymc_geode.density.predict import Variances, draw_gaps, gap_moments, log_densities
 from pymc_geode.density.statistics import ALL_ROWS, Projection
 from pymc_geode.geode.distribution import Geode
+from pymc_geode.geode.factors import FactorAnswers
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.modelling.sampling import check_sampling, sample
 from pymc_geode.runtime import progress_bars
 
 
-class GeodeFit(DensityFit):
+class GeodeFit(FactorAnswers):
     """The result of :func:`fit_geode`.
 
     Attributes
@@ -48,11 +49,6 @@ class GeodeFit(DensityFit):
     def _nodes(self) -> Nodes:
         sigma2 = self._flat("sigma2")
         return [Variances(self._flat("alpha2"), sigma2, np.ones(len(sigma2))).trimmed()]
-
-    @property
-    def intrinsic_dim(self) -> int:
-        """The most probable number of axes."""
-        return int(np.bincount(self._flat("intrinsic_dim")).argmax())
 
     def _used(self, rows: Projection) -> Projection:
         return rows.leading(self._nodes[0].alpha2.shape[1])

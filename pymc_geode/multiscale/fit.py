@@ -10,7 +10,8 @@ import xarray as xr
 from scipy.special import logsumexp, softmax
 
 from pymc_geode.columns.kinds import Kinds
-from pymc_geode.density.fit import DensityFit, Nodes
+from pymc_geode.density.answers import DensityAnswers, Members
+from pymc_geode.density.fit import Nodes
 from pymc_geode.density.predict import draw_gaps, gap_moments, log_densities
 from pymc_geode.density.statistics import Projection, ragged_positions
 from pymc_geode.modelling.sampling import check_sampling, sample
@@ -24,7 +25,7 @@ from pymc_geode.tables.inputs import as_new_rows
 NEGLIGIBLE = 1e-4  # A node less likely than this is left out of a row's imputation.
 
 
-class MultiscaleFit(DensityFit):
+class MultiscaleFit(DensityAnswers):
     """The result of :func:`fit_multiscale`.
 
     Attributes
@@ -64,6 +65,21 @@ class MultiscaleFit(DensityFit):
             logp[:, *at] = np.log(nodes[t].weight + 1e-300)[:, None] + log_densities(view, nodes[t])
             seen.append((t, at, view))
         return listed, logp, seen
+
+    @cached_property
+    def _subspaces(self) -> Sequence[tuple[np.ndarray, np.ndarray]]:
+        return [(node.subspace.centre, node.subspace.rotation) for node in self.tree.nodes]
+
+    def _members(self, rows: Projection) -> Sequence[Members]:
+        _, logp, seen = self._joint(rows, self._pooled)
+        chance, best, found = softmax(logp[0], axis=1), logp[0].argmax(axis=1), []
+        chance *= chance > NEGLIGIBLE
+        chance /= chance.sum(axis=1, keepdims=True)
+        for t, at, view in seen:
+            if len(keep := np.flatnonzero(chance[at])):
+                likeliest = best[at[0]] == at[1]
+                found.append(Members(t, view.take(keep), chance[at][keep], likeliest[keep]))
+        return found
 
     def _log_densities(self, rows: Projection, nodes: Nodes) -> np.ndarray:
         return logsumexp(self._joint(rows, nodes)[1], axis=2) * (rows.entries > 0)

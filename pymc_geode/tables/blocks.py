@@ -50,6 +50,15 @@ def spans(length: int, step: int) -> list[slice]:
     return [slice(first, min(first + step, length)) for first in range(0, length, max(step, 1))]
 
 
+def rectangle(values: Values, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """A float copy of some rows and columns, given by position."""
+    if isinstance(values, np.ndarray):
+        return np.asarray(values[np.ix_(rows, columns)], float)
+    return np.array(
+        values[rows, columns] if isinstance(values, Stored) else values[rows][:, columns], float
+    )
+
+
 def _cut(values: Any, axis: int, span: slice) -> Any:
     return values[:, span] if axis else values[span]
 
