@@ -133,7 +133,7 @@ def read_table(table: Table) -> Support:
     whole table's least or greatest, and heaped in several columns, as white is in images.
     """
     scan, support = table.scan, Support.real(table.shape[1])
-    least, greatest, varies = scan.least, (scan.least + scan.spread), scan.spread > 0
+    least, greatest, varies = scan.least, scan.greatest, scan.spread > 0
     ends = float(least.min()), float(greatest.max())
     whole = np.flatnonzero(least == np.round(least))
     total = scan.mean[whole] * scan.count[whole]
@@ -178,7 +178,7 @@ def declared_kinds(table: Table, kinds: Kinds) -> list[tuple[np.ndarray, Declare
 def declare(support: Support, table: Table, at: np.ndarray, declared: Declared) -> None:
     """Give columns the kind that the caller names, if their values allow it."""
     least = table.scan.least[at]
-    greatest, whole = (table.scan.least + table.scan.spread)[at], support.whole[at]
+    greatest, whole = table.scan.greatest[at], support.whole[at]
     names: dict[str, Kind] = {kind.name.lower(): kind for kind in Kind if kind != Kind.BOUNDED}
     if isinstance(declared, str) and declared in names:
         kind: Kind = names[declared]

@@ -127,7 +127,7 @@ def _narrow_maps(
         own = np.sort(values[:, j]) if tied[j] and n > len(rows) else ordered[:, j]
         own = own[~np.isnan(own)]
         if len(own) < scan.count[j]:
-            own = np.hstack([scan.least[j], own, (scan.least + scan.spread)[j]])
+            own = np.hstack([scan.least[j], own, scan.greatest[j]])
         own = without_strays(own)
         read_column(support, j, own, signed=scan.least.min() < 0)
         ends[:, j] = own[0], own[-1]
@@ -137,7 +137,7 @@ def _narrow_maps(
     support.floor[limited & (support.kind > 0)] = 0
     eligible = _apply_declared(support, table, kinds)
     usual = ends + 3 * np.ptp(ends, axis=0) * [[-1], [1]]
-    if ((scan.least < usual[0]) | ((scan.least + scan.spread) > usual[1])).any():
+    if ((scan.least < usual[0]) | (scan.greatest > usual[1])).any():
         values = np.where((values < usual[0]) | (values > usual[1]), np.nan, values)
 
     listable = np.flatnonzero((support.kind >= Kind.COUNT) & ~limited)
@@ -179,7 +179,7 @@ def _shared_logarithm(
         offset = np.where(
             eligible[columns], share * np.abs(scan.mean[columns]) + whole[columns], np.inf
         )
-        return logarithms(least[columns], (scan.least + scan.spread)[columns], offset)
+        return logarithms(least[columns], scan.greatest[columns], offset)
 
     # Each group of columns is few enough for half of the rows to learn its covariance.
     size, gains = int(np.clip(len(rows) // 6, 2, 32)), []

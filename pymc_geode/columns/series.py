@@ -51,7 +51,7 @@ def series_maps(data: Table | np.ndarray, kinds: Kinds = None, bend: bool = True
     if not (bend and eligible.any()):
         return Maps(support)
 
-    least, greatest = scan.least.clip(0), (scan.least + scan.spread)
+    least, greatest = scan.least.clip(0), scan.greatest
     offsets = np.where(eligible, np.outer(OFFSETS, scan.mean) + support.whole, np.inf)
     blurred = values + support.whole * np.random.default_rng(0).uniform(-0.5, 0.5, values.shape)
     tried = [

@@ -49,6 +49,7 @@ class Scan:
     hashes: np.ndarray  # (N,) equal for equal rows, whatever their type and layout
     gaps: sparse.csr_array  # (N, D)
     least: np.ndarray  # (D,)
+    greatest: np.ndarray  # (D,)
 
 
 def _scan_block(axis: int, raw: np.ndarray, positions: range) -> Result:
@@ -130,7 +131,15 @@ class Table:
                 f"column {listed(self.columns[[column]])}. Use NaN to mark a gap."
             )
         mean = np.where(least == greatest, least, total / np.maximum(count, 1))
-        return Scan(count.copy(), mean, np.maximum(greatest - least, 0), hashes, gaps, least.copy())
+        return Scan(
+            count.copy(),
+            mean,
+            np.maximum(greatest - least, 0),
+            hashes,
+            gaps,
+            least.copy(),
+            greatest.copy(),
+        )
 
     @property
     def is_small(self) -> bool:
