@@ -1,0 +1,1 @@
+"""The default GP on one input dimension: prior, design, chain, distributions, step, fit."""

@@ -1,0 +1,111 @@
+"""One chain of the line model: its state, its start, and the calls that advance it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pymc_geode import kernels
+from pymc_geode.gp.line.design import Design
+from pymc_geode.gp.line.prior import JUMP, PARTS, RUNGS, SCALARS
+
+MOVES = ("variances", "pooled", "time_scales", "regimes")
+ENTRY_NANOSECONDS = 100  # A sweep's cost for each process and input, roughly.
+# Sweeps of a small panel cost less than recording them, so a draw takes several.
+ENTRIES_PER_DRAW, MOST_SWEEPS = 6000, 4
+BLOCK = 16  # How many of a process's loadings and coefficients a sweep redraws.
+
+
+class State(NamedTuple):
+    """Every unknown, by rising input: ``LineState`` in the kernels."""
+
+    scalars: np.ndarray  # (5,) as in SCALARS, on the prior's scale
+    pooled: np.ndarray  # (2, parts)
+    log_variance: np.ndarray  # (parts, D + K)
+    loadings: np.ndarray  # (K, D)
+    coefficients: np.ndarray  # (Q, D)
+    season: np.ndarray  # (harmonics, D + K)
+    shared: np.ndarray  # (N, K)
+    events: np.ndarray  # (N, D + K) JUMP and BEND bits
+    outliers: np.ndarray  # (N, D + K) rungs
+    regime: np.ndarray  # (N,)
+
+    def writable(self) -> "State":
+        """A copy in the kernels' types."""
+        kinds = (np.int64 if name in INTEGERS else float for name in self._fields)
+        return State(*(np.array(part, kind, order="C") for part, kind in zip(self, kinds)))
+
+
+INTEGERS = ("events", "outliers", "regime")
+
+
+class Trace(NamedTuple):
+    """What the kernel records of each draw: ``LineTrace``."""
+
+    scalars: np.ndarray
+    pooled: np.ndarray
+    log_variance: np.ndarray
+    coefficients: np.ndarray
+    acceptance: np.ndarray  # (draws, MOVES)
+    log_likelihood: np.ndarray
+    changes: np.ndarray
+    changed: np.ndarray  # (N,) how many of the draws have a change at each input
+
+
+def volatility(design: Design, scalars: np.ndarray, regime: np.ndarray) -> np.ndarray:
+    """What multiplies the variances at each input."""
+    step = design.prior.least_regime_step + np.exp(scalars[SCALARS.index("regime_step")])
+    return np.exp(step * (regime - regime.mean()))
+
+
+def first_state(design: Design, rng: np.random.Generator | None = None) -> State:
+    """The design's guess, with no change that isn't given. A generator scatters the variances."""
+    guess, prior, data = design.guess, design.prior, design.data
+    (n, d), (parts, processes), q = data.values.shape, prior.centre.shape, data.regressors.shape[1]
+    # The centres were set by the whole series, of which the own processes are what is left.
+    left = np.log(guess.local / 3) - prior.centre[PARTS.index("noise")]
+    offsets = np.where(np.isin(PARTS[:parts], ["trend", "season"])[:, None], 0, left.clip(-12, 0))
+    scalars = prior.scalar_mean.copy()
+    if rng is not None:
+        offsets = offsets + rng.uniform(-1, 1, (parts, 1))
+        scalars += prior.scalar_sd * rng.uniform(-0.5, 0.5, len(scalars))
+    groups = offsets[:, design.own], offsets[:, design.shared]
+    pooled = np.array([group.sum(axis=1) / max(group.shape[1], 1) for group in groups])
+    season = np.zeros((data.harmonics.shape[1], processes))
+    events, outliers = np.zeros((2, n, processes), np.int64)
+    season[:, :d], outliers[:, :d] = guess.weights[q:], guess.spikes * (len(RUNGS) - 1)
+    if design.panel.partition is not None:
+        events[:, :d] = JUMP * data.may_change[:, None] * (design.scale > 0)
+    weights = guess.loadings, guess.weights[:q], season
+    marks = events, outliers, np.zeros(n)
+    return State(scalars, pooled, prior.centre + offsets, *weights, guess.shared, *marks).writable()
+
+
+class Chain:
+    """A state, with the kernel's working memory."""
+
+    def __init__(self, design: Design, state: State) -> None:
+        self.fixed, self.state = (design.layout, design.data, design.prior), state
+        self.sweeps = sweeps_per_draw(design)
+        size = np.zeros(1, np.int64)
+        kernels.line.line_work(*self.fixed, state, size)
+        self.work = np.zeros(size[0])
+
+    def advance(self, rng: np.random.Generator, draws: int, settling: bool = False) -> Trace:
+        """Some draws. While ``settling``, events and regimes stay as they are."""
+        state = self.state
+        recorded = state.scalars, state.pooled, state.log_variance, state.coefficients
+        shapes = *(part.shape for part in recorded), (len(MOVES),), (), ()
+        trace = Trace(*(np.empty((draws, *shape)) for shape in shapes), np.zeros(len(state.regime)))
+        settings = self.sweeps, BLOCK, int(settling)
+        kernels.line.line_sweeps(rng, *self.fixed, state, *settings, self.work, trace)
+        return trace
+
+
+def entries(design: Design) -> int:
+    """Inputs times processes, which is what a sweep's time and memory follow."""
+    return len(design.order) * design.centre.shape[1]
+
+
+def sweeps_per_draw(design: Design) -> int:
+    """One, unless the panel is small."""
+    return int(np.clip(round(ENTRIES_PER_DRAW / entries(design)), 1, MOST_SWEEPS))
