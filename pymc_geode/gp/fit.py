@@ -4,6 +4,8 @@ from pymc.util import RandomGenerator, get_random_generator
 
 from pymc_geode.gp.answers import GPFit
 from pymc_geode.gp.inputs import read_panel
+from pymc_geode.gp.line.design import has_intervals
+from pymc_geode.gp.line.fit import fit_line
 from pymc_geode.gp.long import Given
 from pymc_geode.gp.model import kernel_name
 from pymc_geode.gp.piecewise import fit_piecewise
@@ -102,6 +104,13 @@ def fit_gp(
             400.0 * n * width, f"A GP over {n:,} inputs by {width:,} outputs", "Thin them."
         )
         _check_loadings(loadings, n, width)
+        named = (local_kernel, shared_kernel, level_kernel) != (None, None, None)
+        if (
+            panel.sites.on_a_line
+            and has_intervals(panel)
+            and not (named or isinstance(loadings, str))
+        ):
+            return fit_line(panel, loadings, regimes, draws, tune, chains, cores, rng)
         return fit_piecewise(
             panel, kernels, loadings, regimes, draws, tune, chains, rng, progressbar
         )

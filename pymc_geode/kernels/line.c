@@ -92,10 +92,9 @@ KERNEL line_smooth(Layout layout, Conditions given, Reals(n, l) residual, RealsO
     return 0;
 }
 
-/* A joint draw given all values: of the noiseless processes, of their first levels, and of the
- * sizes of their events. With only gaps, it is a draw from the prior. */
+/* A joint draw given all values: of the noiseless processes, and of the sizes of their events. */
 KERNEL line_draw(Random rng, Layout layout, Conditions given, Reals(n, l) residual,
-                 RealsOut(n, l) signal, RealsOut(1, l) start, RealsOut(n, l) jump, RealsOut(n, l) bend) {
+                 RealsOut(n, l) signal, RealsOut(n, l) jump, RealsOut(n, l) bend) {
     BEGIN_PASS(1);
     Streams streams = seed_streams(rng);
     double largest = largest_volatility(p);
@@ -103,7 +102,6 @@ KERNEL line_draw(Random rng, Layout layout, Conditions given, Reals(n, l) residu
         run_filter(p, first, KNOWN_NEITHER, pass.records, NULL);
         draw_paths(p, &streams, pass.records, &pass.paths, first, largest);
         Pack level = AT(pass.paths.start + first), slope = AT(pass.paths.trend + first);
-        put(start, 0, first, level);
         FOR(t, p->n) {
             Index at = t * p->width + first;
             level += p->steps[t].interval * slope + AT(p->jump + at), slope += AT(p->bend + at);
@@ -115,6 +113,69 @@ KERNEL line_draw(Random rng, Layout layout, Conditions given, Reals(n, l) residu
         }
     }
     return 0;
+}
+
+/* A draw from the prior, with its noise. `seeds` are the random streams' first states. */
+KERNEL line_simulate(Ints(16) seeds, Layout layout, Conditions given, RealsOut(n, l) values) {
+    Reals residual = {values.at};
+    BEGIN_PASS(1);
+    Streams streams;
+    memcpy(&streams, seeds.at, sizeof streams);
+    FOR_PACKS(first, p->width) {
+        Variances v = variances_at(p, first);
+        Pack z[4];
+        prior_paths(p, &streams, v.of, &pass.paths, first);
+        pack_normals(&streams, z, 2);
+        Pack level = AT(p->start_sd + first) * z[0], slope = pack_sqrt(v.of[PART_TREND]) * z[1];
+        FOR(t, p->n) {
+            Index at = t * p->width + first;
+            pack_normals(&streams, z, 3);
+            level += p->steps[t].interval * slope + event_sd(p, t, first, JUMP) * z[0];
+            slope += event_sd(p, t, first, BEND) * z[1];
+            Pack value = level + pack_sqrt(v.floor + p->volatility[t] * AT(p->excess + at) * v.usual) * z[2];
+            FOR(c, p->parts)
+                if (wanders(c)) value += AT(pass.paths.of[c] + at);
+            put(values, t, first, value);
+        }
+    }
+    return 0;
+}
+
+/* The probes' values, from the paths that have just been drawn. */
+static void read_probes(Chain *chain) {
+    const Processes *p = &chain->p;
+    FOR(i, chain->data.n_probes) {
+        Index end = chain->data.probes.at[2 * i], j = chain->data.probes.at[2 * i + 1];
+        double value = chain->paths.start[j], slope = chain->paths.trend[j];
+        FOR(t, end + 1) {
+            value += p->steps[t].interval * slope;
+            if (p->cut[t]) value += p->jump[t * p->width + j], slope += p->bend[t * p->width + j];
+        }
+        FOR(c, p->parts)
+            if (wanders(c)) value += chain->paths.of[c][end * p->width + j];
+        FOR(b, chain->n_columns)
+            value += chain->columns[end * chain->n_columns + b] * chain->weights[b * p->width + j];
+        chain->probes[i] = value;
+    }
+}
+
+/* The mean over the series of the log variance of one usual step, own and shared parts together. */
+static double roughness(const Chain *chain) {
+    Arena rest = chain->rest, *arena = &rest;
+    const double *scalars = chain->state.scalars.at;
+    double time = exp(scalars[LOG_SHORT_TIME]), rate = sqrt(3.0) * exp(-scalars[LOG_SMOOTH_LENGTH]);
+    double *step = TAKE(double, chain->width), total = 0, count = 0;
+    FOR_PACKS(first, chain->width) {
+        Variances v = variances_at(&chain->p, first);
+        AT(step + first) = 2 * (v.floor + v.of[PART_NOISE]) - time * expm1(-1 / time) * v.of[PART_SHORT] +
+                           2 * (1 - (1 + rate) * exp(-rate)) / square(rate) * v.of[PART_SMOOTH] +
+                           v.of[PART_LEVEL] + v.of[PART_SLOPE];
+    }
+    FOR(j, chain->d) {
+        FOR(i, chain->k) step[j] += square(chain->weights[i * chain->width + j]) * step[chain->d + i];
+        if (chain->seen[j]) total += log(step[j]), count++;
+    }
+    return total / count;
 }
 
 /* Every move once, but for events and outliers, which take turns at random. A chain that is
@@ -132,6 +193,7 @@ static void sweep(Chain *chain, Index block, int settling) {
     else move_time_scale(chain, scalar);
     if (chain->k) move_scales(chain);
     draw_weights_and_paths(chain, block);
+    read_probes(chain);
     if (chain->k) draw_shared(chain);
     if (!settling && uniform(chain->rng) < 0.65) scan_events(chain);
     else scan_outliers(chain);
@@ -145,7 +207,8 @@ RECORD {
     RealsOut(draws, c, l) log_variance;
     RealsOut(draws, q, d) coefficients;
     RealsOut(draws, 4) acceptance;
-    RealsOut(draws) log_likelihood, changes;
+    RealsOut(draws) log_likelihood, changes, roughness;
+    RealsOut(draws, n_probes) probes;
     RealsOut(n) changed;
 } LineTrace;
 
@@ -161,6 +224,8 @@ static void record_draw(Chain *chain, const LineTrace *trace, Index draw) {
         chain->accepted[move] = chain->tried[move] = 0;
     }
     trace->log_likelihood.at[draw] = sum(chain->log_likelihood, d);
+    trace->roughness.at[draw] = roughness(chain);
+    copy(trace->probes.at + draw * chain->data.n_probes, chain->probes, chain->data.n_probes);
     trace->changes.at[draw] = 0;
     FOR(t, chain->n) {
         int changed = chain->p.cut[t] || (t && state->regime.at[t] != state->regime.at[t - 1]);
@@ -184,6 +249,9 @@ KERNEL line_sweeps(Random rng, Layout layout, LineData data, LinePrior prior, Li
     REQUIRE_PARTS(layout, prior.c);
     REQUIRE(layout.l == data.d + state.k, "There is a process for each series and each loading.");
     REQUIRE(layout.n > 0 && (layout.w || !data.s), "There must be inputs, and waves with harmonics.");
+    FOR(i, 2 * data.n_probes)
+        REQUIRE(data.probes.at[i] >= 0 && data.probes.at[i] < (i % 2 ? data.d : layout.n),
+                "A probe lies outside the data.");
     Chain chain = {rng, seed_streams(rng), data, prior, state};
     Arena arena = {work.at + (64 - (uintptr_t)work.at % 64) % 64 / 8, 0};
     take_chain(&arena, &chain, layout);

@@ -4,11 +4,12 @@
 #include "line_paths.h"
 
 RECORD {
-    Size d, q, s;
+    Size d, q, s, n_probes;
     Reals(n, d) values;     /* NaN at gaps */
     Reals(n, q) regressors;
     Reals(n, s) harmonics;  /* Scaled so that their coefficients have one variance. */
     Ints(n) may_change BELOW(2);
+    Ints(n_probes, 2) probes; /* The input and series of some gaps. */
 } LineData;
 
 /* The scalars, each normal on the scale named. */
@@ -64,6 +65,7 @@ typedef struct {
     Pack *records;                            /* A filter's for every pack. */
     Paths paths, unit_paths;
     Evidence *evidence;
+    double *probes;
     Arena rest; /* Each step takes its scratch from a copy. */
     double tried[N_MOVES], accepted[N_MOVES];
 } Chain;
@@ -87,6 +89,7 @@ static void take_chain(Arena *arena, Chain *chain, Layout layout) {
     chain->paths = take_paths(arena, n, width, parts);
     chain->unit_paths = take_paths(arena, n, padded(k), parts);
     chain->evidence = TAKE(Evidence, width / PACK);
+    chain->probes = TAKE(double, chain->data.n_probes);
     /* More than any step takes. */
     Index rest = (n + s + 2 * k + width + 8) * (2 * k + 8) + n * (2 * chain->prior.regimes + 32) +
                  100 * width + 2 * chain->n_columns + 8 * chain->prior.regimes + 1000;

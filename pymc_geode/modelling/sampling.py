@@ -58,14 +58,15 @@ def _run_chains(
     trace, done, stop = np.empty(shape), np.zeros(len(rngs)), threading.Event()
     batch = int(np.clip(CALL_NANOSECONDS // block.cost, 1, 2000))
 
+    runners = block.for_chains(rngs, tune, draws)
+
     def run(chain: int) -> None:
-        runner = block.for_chain(rngs[chain])
         warm_up = np.empty((min(batch, tune), shape[2]))
         parts = [warm_up[: tune - first] for first in range(0, tune, batch)]
         parts += [trace[chain, first : first + batch] for first in range(0, draws, batch)]
         for part in parts:
             if not stop.is_set():
-                runner.sweeps(rngs[chain], part)
+                runners[chain].sweeps(rngs[chain], part)
                 done[chain] += len(part)
 
     with thread_pool(cores) as pool, progress("Sampling", len(rngs) * (tune + draws)) as report:
@@ -89,7 +90,9 @@ def _as_datatree(model: pm.Model, groups: dict[str, dict[str, Any]], **attrs: An
         groups["observed_data"][rv.name] = extract_obs_data(model.rvs_to_values[rv])
     datasets = {}
     for group, arrays in groups.items():
-        leading = [] if group.endswith("_data") else ["chain", "draw"]
+        leading = (
+            [] if group.endswith("_data") else ["chain", "state" if group == "states" else "draw"]
+        )
         variables = {}
         for name, array in arrays.items():
             own = [f"{name}_dim_{i}" for i in range(np.ndim(array) - len(leading))]

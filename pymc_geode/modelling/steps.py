@@ -50,7 +50,6 @@ class ChainBlock(Block):
         """Forget the last chain."""
         self.latest = []
 
-    @abstractmethod
     def _pool(self, values: Sequence[np.ndarray]) -> None:
         """Gather the fixed statistics with these values of the moving ones."""
 
@@ -60,9 +59,9 @@ class ChainBlock(Block):
             self.seen = values
             self._pool(values)
 
-    @abstractmethod
     def start(self, rng: np.random.Generator) -> np.ndarray:
         """A starting state, dispersed around the data's own estimates."""
+        raise NotImplementedError
 
     @abstractmethod
     def sweeps(self, rng: np.random.Generator, trace: np.ndarray) -> None:
@@ -70,7 +69,10 @@ class ChainBlock(Block):
 
     @abstractmethod
     def draws(self, trace: np.ndarray) -> dict[str, dict[str, np.ndarray]]:
-        """By group and name, the values that a (chain, draw, state) trace stands for."""
+        """By group and name, the values that a (chain, draw, state) trace stands for.
+
+        Variables too large to record for every draw go in the group ``states``, for some draws.
+        """
 
     def for_chain(self, rng: np.random.Generator) -> Self:
         """A copy that shares the statistics, ready to run on its own thread."""
@@ -78,6 +80,10 @@ class ChainBlock(Block):
         block.reset(0)
         block.state = self.start(rng)
         return block
+
+    def for_chains(self, rngs: Sequence[np.random.Generator], tune: int, draws: int) -> list[Self]:
+        """One such copy for each chain of a run."""
+        return [self.for_chain(rng) for rng in rngs]
 
     def update(self, rng: np.random.Generator, point: Point) -> Point:
         """One sweep."""

@@ -1,5 +1,6 @@
 """One chain of the line model: its state, its start, and the calls that advance it."""
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +49,26 @@ class Trace(NamedTuple):
     acceptance: np.ndarray  # (draws, MOVES)
     log_likelihood: np.ndarray
     changes: np.ndarray
+    roughness: np.ndarray
+    probes: np.ndarray
     changed: np.ndarray  # (N,) how many of the draws have a change at each input
 
 
-def volatility(design: Design, scalars: np.ndarray, regime: np.ndarray) -> np.ndarray:
-    """What multiplies the variances at each input."""
+def volatility(
+    design: Design, scalars: np.ndarray, regime: np.ndarray, of: np.ndarray | None = None
+) -> np.ndarray:
+    """What multiplies the variances in the fitted regimes, or in some others."""
     step = design.prior.least_regime_step + np.exp(scalars[SCALARS.index("regime_step")])
-    return np.exp(step * (regime - regime.mean()))
+    return np.exp(step * ((regime if of is None else of) - regime.mean()))
+
+
+def empty_state(design: Design) -> State:
+    """Zeros of the right shapes."""
+    data, (parts, processes) = design.data, design.centre.shape
+    (n, d), k = data.values.shape, len(design.shared_size)
+    weights = (k, d), (data.regressors.shape[1], d), (data.harmonics.shape[1], processes)
+    variances, marks = ((2, parts), (parts, processes)), ((n, processes), (n, processes), n)
+    return State(*map(np.zeros, (len(SCALARS), *variances, *weights, (n, k), *marks))).writable()
 
 
 def first_state(design: Design, rng: np.random.Generator | None = None) -> State:
@@ -86,18 +100,25 @@ class Chain:
     def __init__(self, design: Design, state: State) -> None:
         self.fixed, self.state = (design.layout, design.data, design.prior), state
         self.sweeps = sweeps_per_draw(design)
+
+    @cached_property
+    def _work(self) -> np.ndarray:
         size = np.zeros(1, np.int64)
-        kernels.line.line_work(*self.fixed, state, size)
-        self.work = np.zeros(size[0])
+        kernels.line.line_work(*self.fixed, self.state, size)
+        return np.zeros(size[0])
+
+    def trace_shapes(self) -> list[tuple[int, ...]]:
+        """Of one draw of each part of a trace but the last."""
+        state, probes = self.state, len(self.fixed[1].probes)
+        recorded = state.scalars, state.pooled, state.log_variance, state.coefficients
+        return [*(part.shape for part in recorded), (len(MOVES),), (), (), (), (probes,)]
 
     def advance(self, rng: np.random.Generator, draws: int, settling: bool = False) -> Trace:
         """Some draws. While ``settling``, events and regimes stay as they are."""
-        state = self.state
-        recorded = state.scalars, state.pooled, state.log_variance, state.coefficients
-        shapes = *(part.shape for part in recorded), (len(MOVES),), (), ()
+        state, shapes = self.state, self.trace_shapes()
         trace = Trace(*(np.empty((draws, *shape)) for shape in shapes), np.zeros(len(state.regime)))
         settings = self.sweeps, BLOCK, int(settling)
-        kernels.line.line_sweeps(rng, *self.fixed, state, *settings, self.work, trace)
+        kernels.line.line_sweeps(rng, *self.fixed, state, *settings, self._work, trace)
         return trace
 
 

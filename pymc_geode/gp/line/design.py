@@ -8,12 +8,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from pytensor.tensor import TensorVariable
 
 from pymc_geode.gp.inputs import Inputs, Panel
 from pymc_geode.gp.line import survey
 from pymc_geode.gp.line.prior import PARTS, RUNGS, START_SD, Prior, choose_prior, variance_centres
 
 MAX_HARMONICS = 26  # Of each season. With these, a period of up to 52 steps has any shape.
+PROBES = 4
 DRIFTING = 2  # How many harmonics drift: the first season's first two, or each season's first.
 
 
@@ -41,6 +43,7 @@ class Data(NamedTuple):
     regressors: np.ndarray
     harmonics: np.ndarray
     may_change: np.ndarray
+    probes: np.ndarray  # (P, 2) the input and series of some gaps, whose draws are recorded
 
 
 class Guess(NamedTuple):
@@ -95,7 +98,11 @@ class Design:
         """In usual steps."""
         return inputs.x[:, 0] / self.panel.axis.step
 
-    def standardised(self, values: np.ndarray) -> np.ndarray:
+    def departs(self, values: np.ndarray) -> np.ndarray:
+        """Where rows of data leave the value of a constant series."""
+        return (self.scale == 0) & (np.abs(values - self.offset) > 0)
+
+    def standardised[T: (np.ndarray, TensorVariable)](self, values: T) -> T:
         """Rows of data. A constant series becomes gaps."""
         return (values - self.offset) / np.where(self.scale > 0, self.scale, np.nan)
 
@@ -134,7 +141,16 @@ class Design:
         steps = inputs.x[:, 0] if given is None else given[self.order]
         may_change = (np.diff(steps, prepend=steps[0]) != 0).astype(np.int64)
         values = self.standardised(self.panel.values[self.order])
-        return Data(values, np.ascontiguousarray(inputs.regressors), self.harmonics(inputs), may_change)
+        gaps = np.argwhere((np.isnan(values) & (self.scale > 0)).T)[:, ::-1]
+        probes = gaps[np.random.default_rng(0).permutation(len(gaps))[:PROBES]]
+        columns = np.ascontiguousarray(inputs.regressors), self.harmonics(inputs)
+        return Data(values, *columns, may_change, np.ascontiguousarray(probes))
+
+    @cached_property
+    def seen(self) -> np.ndarray:
+        """(N, D + K): where each process has a value."""
+        seen = ~np.isnan(self.data.values)
+        return np.hstack([seen, np.ones((len(seen), len(self.shared_size)), bool)])
 
     @cached_property
     def prior(self) -> Prior:

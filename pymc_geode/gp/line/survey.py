@@ -56,7 +56,9 @@ def _tie_floor(values: np.ndarray) -> np.ndarray:
 def local_variance(values: np.ndarray) -> np.ndarray:
     """Half the mean square between each series' neighbouring values."""
     packed, _, real = _packed(values)
-    return np.square(np.diff(packed, axis=0)).sum(axis=0) / (2 * np.maximum(real.sum(axis=0) - 1, 1))
+    return np.square(np.diff(packed, axis=0)).sum(axis=0) / (
+        2 * np.maximum(real.sum(axis=0) - 1, 1)
+    )
 
 
 def measure(tame: np.ndarray) -> Units:
