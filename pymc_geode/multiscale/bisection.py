@@ -15,8 +15,9 @@ MAX_WEIGHT = 1000
 MAX_TOTAL_WEIGHT = 2**30  # METIS may be built with 32-bit sums.
 
 
-def _neighbours(points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each point's k nearest, itself included, with their squared distances in rising order."""
+def nearest(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each point's nearest, itself included, with their squared distances in rising order."""
+    k = min(NEIGHBOURS + 1, len(points))
     if len(points) > MAX_EXACT_ROWS:
         leading = points[:, :SEARCH_AXES]
         distances, found = KDTree(leading).query(leading, k, eps=3, workers=n_threads())
@@ -35,10 +36,9 @@ def _neighbours(points: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return found, squares
 
 
-def neighbour_graph(points: np.ndarray) -> sparse.csr_array:
+def neighbour_graph(found: np.ndarray, squares: np.ndarray) -> sparse.csr_array:
     """Symmetric, with no loops, and with positive integer weights whose sum cannot overflow."""
-    n, k = len(points), min(NEIGHBOURS + 1, len(points))
-    found, squares = _neighbours(points, k)
+    n, k = found.shape
     radius = np.maximum(squares[:, k // 2, None], 1e-12 * squares.max() + 1e-300)
     parts = np.exp(-np.minimum(squares / radius, 50)).ravel(), found.ravel(), k * np.arange(n + 1)
     graph = sparse.csr_array(parts, shape=(n, n))
@@ -53,9 +53,9 @@ def bisect(graph: sparse.csr_array, rows: np.ndarray, seed: int) -> np.ndarray:
     part = graph[rows][:, rows]
     if part.nnz == 0:
         return np.arange(len(rows)) >= len(rows) / 2
-    # Sides may be as uneven as 3 to 7, so that a cut can pass between clusters.
     import pymetis  # Only here, as it has no wheel for some systems.
 
+    # Sides may be as uneven as 3 to 7, so that a cut can pass between clusters.
     options = pymetis.Options(seed=seed, ufactor=400, ncuts=4 if len(rows) < 5000 else 1)
     adjacency = pymetis.CSRAdjacency(part.indptr, part.indices)
     _, sides = pymetis.part_graph(2, adjacency, eweights=part.data, recursive=True, options=options)

@@ -11,12 +11,14 @@ from scipy.special import logsumexp, softmax
 
 from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.answers import DensityAnswers, Members
+from pymc_geode.density.crossfit import NoiseModel
 from pymc_geode.density.fit import Nodes
 from pymc_geode.density.predict import draw_gaps, gap_moments, log_densities
 from pymc_geode.density.statistics import Projection, ragged_positions
 from pymc_geode.modelling.sampling import check_sampling, sample
+from pymc_geode.multiscale.candidates import View, candidates, views
 from pymc_geode.multiscale.distribution import MultiscaleGeode
-from pymc_geode.multiscale.pairs import candidates, row_chunks, views
+from pymc_geode.multiscale.pairs import row_chunks
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.runtime import progress_bars
@@ -57,13 +59,14 @@ class MultiscaleFit(DensityAnswers):
     def _chunks(self, rows: Projection, draws: int) -> list[Projection]:
         return row_chunks(self.tree, rows, draws)
 
-    def _joint(self, rows: Projection, nodes: Nodes) -> tuple[np.ndarray, np.ndarray, list[Any]]:
+    def _joint(self, rows: Projection, nodes: Nodes) -> tuple[np.ndarray, np.ndarray, list[View]]:
         """Each row's candidates (n, C), its joint density with each (draws, n, C), and the views."""
-        listed = candidates(self.tree, rows, self._pooled)
-        logp, seen = np.full((len(nodes[0].sigma2), *listed.shape), -np.inf), []
-        for t, at, view in views(self.tree, rows, listed):
+        subspaces = self.tree.subspaces(rows)
+        listed = candidates(rows, subspaces, self._pooled)
+        logp = np.full((len(nodes[0].sigma2), *listed.shape), -np.inf)
+        seen = views(rows, subspaces, listed)
+        for t, at, view in seen:
             logp[:, *at] = np.log(nodes[t].weight + 1e-300)[:, None] + log_densities(view, nodes[t])
-            seen.append((t, at, view))
         return listed, logp, seen
 
     @cached_property
@@ -91,7 +94,8 @@ class MultiscaleFit(DensityAnswers):
         weight, mean, variance = np.zeros((3, likely.sum(axis=1).max(), rows.gaps.nnz))
         sizes = np.diff(rows.gaps.indptr)
         for t, at, view in seen:
-            keep = np.flatnonzero(likely[at])
+            if not len(keep := np.flatnonzero(likely[at])):
+                continue
             row, column = at[0][keep], at[1][keep]
             where = (
                 np.repeat(slot[row, column], sizes[row]),
@@ -108,7 +112,8 @@ class MultiscaleFit(DensityAnswers):
             np.empty(rows.gaps.nnz),
         )
         for t, at, view in seen:
-            keep = np.flatnonzero(chosen[at[0]] == at[1])
+            if not len(keep := np.flatnonzero(chosen[at[0]] == at[1])):
+                continue
             values[ragged_positions(rows.gaps.indptr, at[0][keep])] = draw_gaps(
                 rng, view.take(keep), nodes[t]
             )
@@ -191,7 +196,8 @@ def fit_multiscale(
     max_dim: int | None = None,
     *,
     cross_fit: bool = True,
-    groups: Any = None,
+    groups: object = None,
+    noise: NoiseModel = "adaptive",
     kinds: Kinds = None,
     detection_limit: object = None,
     tree: Any = None,
@@ -209,7 +215,7 @@ def fit_multiscale(
     ----------
     Y : array, DataFrame or DataArray of shape (N, D)
         Rows by features, with NaN for gaps.
-    max_dim, cross_fit, groups, kinds, detection_limit, max_depth
+    max_dim, cross_fit, groups, noise, kinds, detection_limit, max_depth
         As for :func:`fit_tree`.
     tree : Tree or array, optional
         A tree that :func:`fit_tree` made from ``Y``, or your own, as that function's ``paths``.
@@ -226,16 +232,19 @@ def fit_multiscale(
         tree = fit_tree(
             Y,
             max_dim,
+            noise=noise,
             kinds=kinds,
             detection_limit=detection_limit,
             progressbar=progressbar,
             **options,
         )
-    elif not cross_fit or any(
-        given is not None for given in (max_dim, groups, kinds, detection_limit, max_depth)
+    elif (
+        not cross_fit
+        or noise != "adaptive"
+        or any(given is not None for given in (max_dim, groups, kinds, detection_limit, max_depth))
     ):
         raise ValueError(
-            "A fitted tree fixes max_dim, cross_fit, groups, kinds, detection_limit and max_depth."
+            "A fitted tree fixes max_dim, cross_fit, groups, noise, kinds, detection_limit and max_depth."
         )
     elif not np.array_equal(
         as_new_rows(Y, tree.basis.data)[1].scan.hashes, tree.basis.data.scan.hashes

@@ -4,39 +4,35 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import expit
 
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.folds import axis_price
+from pymc_geode.density.noise import LEAST_NU
+from pymc_geode.density.pooling import learn_pool
 from pymc_geode.density.predict import Variances
-from pymc_geode.density.statistics import ALL_ROWS, estimate, in_row_order
-from pymc_geode.multiscale.bands import band_edges, band_estimates
-from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace, roughly_complete
+from pymc_geode.density.statistics import (
+    ALL_ROWS,
+    ROUNDING,
+    Statistics,
+    estimate,
+    in_row_order,
+    squared_lengths,
+)
+from pymc_geode.multiscale import overlap
+from pymc_geode.multiscale.bands import band_edges, estimate_bands
+from pymc_geode.multiscale.candidates import roughly_complete
+from pymc_geode.multiscale.nodes import Cloud, Node, Subspace, Support
 from pymc_geode.runtime import parallel_map
-from pymc_geode.tables.inputs import Table
 
 SPARE_AXES = 128  # In a large frame, a node has at most this many more axes than rows.
 SPARE_BANDS = 2
-BLOCK = 500  # Rows and columns.
 PATIENCE = 2  # A branch stops after this many splits in a row that gain nothing.
+EM_AXES = 8
+EM_ROWS_PER_AXIS = 10  # With fewer, EM would only confirm each row where it already is.
+EM_LEAVES = 4  # Two soft children may stand in for a subtree of up to this many leaves.
 
 # Given a node's rows and scale: which of them go right, or None for a leaf.
 type Splitter = Callable[[np.ndarray, int], np.ndarray | None]
-
-
-def rounding_variance(table: Table) -> float:
-    """The variance of rounding to the finest step in a block of the data; tiny if it is continuous.
-
-    Counts and pixels are often exactly equal within a node, where less noise than this would earn
-    any density at all. Sparse indicators vary less than this overall, so it is capped.
-    """
-    first = max(int(table.scan.spread.argmax()) - BLOCK // 2, 0)
-    block = np.sort(np.asarray(table.values[:BLOCK, first : first + BLOCK], dtype=float), axis=0)
-    steps = np.diff(block, axis=0)
-    if not (steps > 0).any():
-        return 0.0
-    variance = np.nanvar(block[:, (steps > 0).any(axis=0)], axis=0).mean()
-    return float(min(steps[steps > 0].min() ** 2 / 12, 0.05 * variance))
 
 
 @dataclass(eq=False)
@@ -44,57 +40,85 @@ class Branch:
     """A node while the tree grows."""
 
     node: Node
-    subspaces: dict[int, Subspace]  # By split.
-    logp: np.ndarray  # Of its own rows, out of fold.
+    subspaces: dict[int, Subspace]  # By the fold that each was fitted without.
+    own: Statistics  # Its support, out of fold.
     failures: int = 0
     children: list["Branch"] = field(default_factory=list)
 
-    def gain(self, below: Sequence[np.ndarray]) -> tuple[float, np.ndarray]:
-        """What mixing in the children gains, less a price for their parameters, and its densities."""
-        theirs, price = np.empty(len(self.logp)), np.log(len(self.logp))
-        for child, logp in zip(self.children, below):
-            rows = np.searchsorted(self.node.rows, child.node.rows)
-            theirs[rows] = logp + np.log(len(rows) / len(theirs))
-            price += child.node.used + 2
-        share = 0.5
-        for _ in range(20):
-            odds = theirs - self.logp + np.log(share / (1 - share))
-            share = (expit(odds).sum() + 0.5) / (len(odds) + 1)
-        mixed = np.logaddexp(theirs + np.log(share), self.logp + np.log1p(-share))
-        mixed -= price / len(mixed)
-        return float((mixed - self.logp).sum()), mixed
+    def log_density(self, rows: Statistics) -> np.ndarray:
+        """Under the node's estimates."""
+        found = self.node.estimate()
+        return rows.log_density(found.u, found.sigma2)[0]
 
-    def prune(self) -> np.ndarray:
-        """Drop the subtrees that don't pay, and return the best densities of this node's rows."""
-        if self.children:
-            gain, mixed = self.gain([child.prune() for child in self.children])
-            if gain > 0:
-                return mixed
-            self.children = []
-        return self.logp
+    def leaves(self) -> list["Branch"]:
+        """From left to right."""
+        return [leaf for child in self.children for leaf in child.leaves()] or [self]
+
+    def joined(self, below: Sequence[np.ndarray]) -> np.ndarray:
+        """Its rows' log densities, from those that each child gives its own."""
+        logp = np.empty(len(self.node.rows))
+        for child, theirs in zip(self.children, below):
+            rows = np.searchsorted(self.node.rows, child.node.rows)
+            logp[rows] = theirs + np.log(len(rows) / len(logp))
+        return logp
+
+    def mixed(
+        self, children: Sequence["Branch"], theirs: np.ndarray, least: float = 0
+    ) -> np.ndarray:
+        """Its rows' log densities with children mixed in, less the price of their parameters."""
+        ours, share = self.log_density(self.own), 0.5
+        price = np.log(len(ours)) + max(sum(child.node.used + 2 for child in children), least)
+        ratio = np.exp(np.clip(ours - theirs, -300, 300))
+        for _ in range(10):  # EM for the children's share.
+            share = min(
+                max((share / (share + (1 - share) * ratio)).sum() / len(ours), 1e-6), 1 - 1e-6
+            )
+        return np.logaddexp(theirs + np.log(share), ours + np.log1p(-share)) - price / len(ours)
 
 
 class Grower:
     """Fits nodes in every fold's frame."""
 
     def __init__(
-        self,
-        basis: Basis,
-        coordinates: dict[int, np.ndarray],
-        max_dim: int,
-        borrowed: float,
+        self, basis: Basis, coordinates: dict[int, np.ndarray], cloud: Cloud, max_dim: int
     ) -> None:
-        self.coordinates, self.folds, self.hashes = coordinates, basis.folds, basis.hashes
-        self.max_dim, self.borrowed = max_dim, borrowed
-        self.rounding = rounding_variance(basis.table)
-        self.held_out = [part for part in basis.projections(basis.table) if part.entries.any()]
-        if any(part.gaps.nnz for part in self.held_out):
-            _, sigma2, u = estimate(in_row_order(self.held_out))
-            root = Variances(sigma2 * (1 / u[None] - 1), np.array([sigma2]), np.ones(1))
-            self.held_out = [roughly_complete(part, root) for part in self.held_out]
+        self.coordinates, self.cloud, self.max_dim = coordinates, cloud, max_dim
+        self.folds, self.units = basis.folds, basis.units
+        self.allowed = {split: (self.folds != split) & (self.folds >= 0) for split in coordinates}
+        parts = basis.projections(basis.table)
+        _, sigma2, u = estimate(in_row_order(parts))
+        root = Variances(sigma2 * (1 / u[None] - 1), np.array([sigma2]), np.ones(1))
+        self.rows = in_row_order([roughly_complete(part, root) for part in parts])
+        self.frame_of = self.folds if basis.cross_fit else np.full(len(self.folds), ALL_ROWS)
+        self.least_noise = ROUNDING * sigma2
 
-    def branch(self, rows: np.ndarray, parent: Branch | None) -> Branch:
-        """Fit a node to some rows, keeping a little more than the axes that they support."""
+    def _seen(self, rows: np.ndarray, subspaces: dict[int, Subspace]) -> Statistics:
+        """Some rows, each on the subspace that was fitted without it."""
+        found, frames = self.rows.take(rows), self.frame_of[rows]
+        scores = np.empty((len(rows), subspaces[ALL_ROWS].rotation.shape[1]))
+        length = np.empty(len(rows))
+        for split, subspace in subspaces.items():
+            deviations = found.scores[at := np.flatnonzero(frames == split)] - subspace.centre
+            scores[at], length[at] = deviations @ subspace.rotation, squared_lengths(deviations)
+        residual = found.residual + np.maximum(length - squared_lengths(scores), 0)
+        return found._replace(residual=residual, scores=scores, hidden=scores[:0])
+
+    def _support(self, rows: np.ndarray, shares: np.ndarray, parent: Branch | None) -> Support:
+        if parent is None:
+            return Support(rows, shares, 1.0)
+        points, weights = self.coordinates[ALL_ROWS][rows], shares * self.cloud.row_weight[rows]
+        size = weights @ squared_lengths(points - weights @ points / weights.sum()) / weights.sum()
+        whole = np.square(parent.node.subspace.spread).sum()
+        return Support(rows, shares, float(max(size / whole, 1e-6)) if size < whole else 1.0)
+
+    def branch(
+        self,
+        rows: np.ndarray,
+        parent: Branch | None,
+        soft: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> Branch:
+        """Fit a node to some rows, or to shares of others. It keeps a few axes to spare."""
+        support = self._support(*(soft or (rows, np.ones(len(rows)))), parent)
         frame = self.coordinates[ALL_ROWS].shape[1]
         rank = min(frame, self.max_dim)
         if parent:
@@ -103,54 +127,156 @@ class Grower:
                 rank, len(rows) + parent.node.rank, frame if frame < 2 * affordable else affordable
             )
         subspaces = {
-            split: fit_subspace(
-                points[rows[self.folds[rows] != split]],
-                parent.subspaces[split] if parent else None,
-                rank,
-                self.borrowed,
+            split: self.cloud.subspace(
+                points, self.allowed[split], support, parent and parent.subspaces[split], rank
             )
             for split, points in self.coordinates.items()
         }
-        member = np.zeros(len(self.folds), bool)
-        member[rows] = True
-        views = []
-        for part in self.held_out:
-            views.append(subspaces[part.fold].view(part.take(np.flatnonzero(member[part.rows]))))
-        own = in_row_order(views)
         present = int(np.count_nonzero(subspaces[ALL_ROWS].spread))
-        # Rows that coincide would otherwise make a spike of unbounded density.
-        least = max(self.rounding, 0.05 * parent.node.sigma2 if parent else 0)
-        used, sigma2, u = band_estimates(own, present, axis_price(self.hashes[rows]), least)
+        own, price = self._seen(support.rows, subspaces), axis_price(self.units[rows])
+        used, sigma2, u = estimate_bands(own, support.shares, present, price, self.least_noise)
         edges = band_edges(rank)
         bands = max(1, min(used + SPARE_BANDS, int(np.searchsorted(edges, present, "right")) - 1))
-        subspaces = {split: found.leading(edges[bands]) for split, found in subspaces.items()}
+        kept = edges[bands]
+        subspaces = {split: found.leading(kept) for split, found in subspaces.items()}
+        residual, scores = (
+            own.residual + squared_lengths(own.scores[:, kept:]),
+            own.scores[:, :kept],
+        )
+        own = own._replace(residual=residual, scores=scores.copy(), hidden=scores[:0].copy())
         scale = parent.node.scale + 1 if parent else 0
-        node = Node(-1, scale, rows, subspaces[ALL_ROWS], used, sigma2, u[:bands])
-        own, estimates = in_row_order([view.leading(node.rank) for view in views]), node.estimate()
-        return Branch(node, subspaces, own.log_density(estimates.u, estimates.sigma2)[0])
+        node = Node(-1, scale, rows, support, subspaces[ALL_ROWS], used, sigma2, u[:bands])
+        return Branch(node, subspaces, own)
 
-    def grow(self, split: Splitter, prune: bool) -> list[Branch]:
-        """The nodes by scale, with each pair of children together."""
+    def grow(self, split: Splitter, patient: bool) -> Branch:
+        """The root, with its descendants. Unless ``patient``, fruitless branches stop early."""
         root = self.branch(np.flatnonzero(self.folds >= 0), None)
+
+        def divide(parent: Branch) -> list[Branch]:
+            right = split(parent.node.rows, parent.node.scale)
+            if right is None:
+                return []
+            parent.children = [self.branch(parent.node.rows[s], parent) for s in (~right, right)]
+            theirs = parent.joined([child.log_density(child.own) for child in parent.children])
+            gains = (
+                parent.mixed(parent.children, theirs).sum() > parent.log_density(parent.own).sum()
+            )
+            for child in parent.children:
+                child.failures = 0 if gains else parent.failures + 1
+            return [child for child in parent.children if patient or child.failures < PATIENCE]
+
         level = [root]
         while level:
-            tasks = []
-            for branch in level:
-                right = split(branch.node.rows, branch.node.scale)
-                if right is not None:
-                    tasks += [(branch.node.rows[side], branch) for side in (~right, right)]
-            grown = list(parallel_map(lambda task: self.branch(*task), tasks, "Growing the tree"))
-            level = []
-            for (_, parent), left, right_child in zip(tasks[::2], grown[::2], grown[1::2]):
-                parent.children = [left, right_child]
-                gain, _ = parent.gain([left.logp, right_child.logp])
-                left.failures = right_child.failures = 0 if gain > 0 else parent.failures + 1
-                if left.failures < PATIENCE or not prune:
-                    level += parent.children
-        if prune:
-            root.prune()
+            level = [c for found in parallel_map(divide, level, "Growing the tree") for c in found]
+        return root
+
+    def _soft_pair(self, parent: Branch, min_leaf: int) -> tuple[list[Branch], np.ndarray] | None:
+        """Two children that share a node's rows by EM, and the log densities that they give them."""
+        node, rows = parent.node, parent.node.rows
+        wanted = node.edges[node.used] + 2
+        if len(rows) < max(EM_ROWS_PER_AXIS * wanted, 2 * min_leaf):
+            return None
+        points = self.coordinates[ALL_ROWS][rows]
+        axes = np.linalg.eigh(np.atleast_2d(np.cov(points.T)))[1][:, ::-1][
+            :, : min(wanted, EM_AXES)
+        ]
+        if not (found := overlap.two_normals(points @ axes, self.cloud.row_weight[rows])):
+            return None
+        parameters, right = axes.shape[1] * (axes.shape[1] + 3) / 2, found.component[:, 0] == 1
+        if 2 * min(right.sum(), (~right).sum()) < min_leaf:
+            return None
+        if parent.children:  # EM may only have found the cut again.
+            cut = np.isin(rows, parent.children[1].node.rows) != right[0]
+            if np.where(cut == right, 1 - found.share[:, 0], found.share[:, 0]).sum() < 1:
+                return None
+        children, theirs = [], []
+        for side in (int(right[0]), int(not right[0])):  # The first row goes left.
+            at, shares = found.of(side)
+            children.append(child := self.branch(rows[right == side], parent, (rows[at], shares)))
+            logp = child.log_density(self._seen(rows, child.subspaces))
+            theirs.append(logp + np.log(shares.sum() / len(rows)))
+        return children, parent.mixed(children, np.logaddexp(*theirs), parameters)
+
+    def prune(self, branch: Branch, min_leaf: int, max_depth: int | None) -> np.ndarray:
+        """Give each node no children, its own, or two soft ones, whichever predicts its rows best.
+
+        Returns those rows' log densities.
+        """
+        options: list[tuple[list[Branch], np.ndarray]] = [([], branch.log_density(branch.own))]
+        if children := branch.children:
+            below = [self.prune(child, min_leaf, max_depth) for child in children]
+            options.append((children, branch.mixed(children, branch.joined(below))))
+        branch.children, logp = max(options, key=lambda option: option[1].sum())
+        few = len(branch.leaves()) <= EM_LEAVES
+        if few and branch.failures < PATIENCE and branch.node.scale != max_depth:
+            soft = self._soft_pair(branch, min_leaf)
+            if soft and soft[1].sum() > logp.sum():
+                branch.children, logp = soft
+        return logp
+
+    def softened(self, root: Branch, n_axes: int) -> Branch:
+        """The tree again, after its leaves have shared out the rows by EM if they have enough.
+
+        A leaf that is left with no rows goes, and its sibling takes their parent's place.
+        """
+        leaves, rows = root.leaves(), root.node.rows
+        if (
+            len(leaves) < 3
+            or n_axes > EM_AXES
+            or len(rows) < EM_ROWS_PER_AXIS * n_axes * len(leaves)
+        ):
+            return root
+        labels = np.full(len(self.folds), -1)
+        for k, leaf in enumerate(leaves):
+            labels[leaf.node.rows] = k
+        points = self.coordinates[ALL_ROWS][rows, :n_axes]
+        found = overlap.many_normals(points, self.cloud.row_weight[rows], labels[rows])
+        labels[rows] = found.component[:, 0]
+        holds = np.bincount(labels[rows], minlength=len(leaves)) > 0
+        position = {leaf: k for k, leaf in enumerate(leaves) if holds[k]}
+
+        def rebuilt(old: Branch, parent: Branch | None) -> Branch:
+            below = [position[leaf] for leaf in old.leaves() if leaf in position]
+            alive = [child for child in old.children if position.keys() & child.leaves()]
+            if len(alive) == 1:
+                return rebuilt(alive[0], parent)
+            soft = None
+            if parent and not alive:
+                at, shares = found.of(below[0])
+                soft = rows[at], shares
+            new = self.branch(np.flatnonzero(np.isin(labels, below)), parent, soft)
+            new.children = [rebuilt(child, new) for child in alive]
+            return new
+
+        return rebuilt(root, None)
+
+    def learn_nu(self, root: Branch) -> float:
+        """The rows' degrees of freedom, from their out-of-fold distances at their leaves.
+
+        Those at the root would also count the differences between nodes as heavy tails.
+        """
+        rng, distances, entries = np.random.default_rng(0), [], []
+        for leaf in root.leaves():
+            found, shares = leaf.node.estimate(), leaf.node.support.shares
+            drawn = rng.random(len(shares)) < shares
+            distances.append(
+                (leaf.own.moments(found.u[0], found.sigma2[0])[1] / found.sigma2)[drawn]
+            )
+            entries.append(leaf.own.entries[drawn])
+        pooled = np.concatenate(distances), np.concatenate(entries)
+        return learn_pool(*pooled, least_dof=LEAST_NU, robust=False).dof
+
+    def finish(self, root: Branch, nu: float) -> list[Branch]:
+        """The nodes by scale, with each pair of children together, and estimated for ``nu``."""
         branches = [root]
         for position, branch in enumerate(branches):
+            node, own = branch.node, branch.own._replace(nu=np.full(len(branch.own.nu), nu))
+            present, price = (
+                np.count_nonzero(node.subspace.spread),
+                axis_price(self.units[node.rows]),
+            )
+            found = estimate_bands(own, node.support.shares, int(present), price, self.least_noise)
+            branch.node = replace(node, **found._asdict())
             for child in branch.children:
                 child.node = replace(child.node, parent=position)
             branches += branch.children

@@ -1,18 +1,16 @@
 """A node's own subspace, inside the frame of the root's axes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from pymc_geode.density.eigen import leading_eigen
 from pymc_geode.density.predict import Variances
-from pymc_geode.density.statistics import Projection, squared_lengths
+from pymc_geode.density.statistics import Projection
 from pymc_geode.multiscale.bands import band_edges
-from pymc_geode.tables.blocks import spans
 
-COMPLETION_AXES = 96
+MAX_WEIGHT = 4.0  # Of a row, against the node's usual: a node of wild rows has ordinary neighbours.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,29 +30,69 @@ class Subspace:
         return rows.within(self.centre, self.rotation)
 
 
-def fit_subspace(
-    points: np.ndarray, parent: Subspace | None, rank: int, borrowed: float
-) -> Subspace:
-    """Principal axes of some points, with the parent's covariance counted as more of them.
+@dataclass(frozen=True, eq=False)
+class Support:
+    """What a node's subspace is fitted to."""
 
-    It counts for as many as there are, up to ``borrowed``. That lets a node have more axes than
-    rows.
+    rows: np.ndarray
+    shares: np.ndarray  # How much of each row: below 1 where clusters overlap.
+    shrink: float  # Brings the parent's covariance down to the size of these rows' own.
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """How the training rows lend their strength to a node that has too few of its own.
+
+    A node's axes are the principal axes of its rows, of their nearest neighbours, and of its
+    parent's covariance counted as further rows. It can so have more axes than rows.
     """
-    if parent is None:  # The frame is already the root's principal axes.
-        return Subspace(
-            points.mean(axis=0), np.eye(points.shape[1], rank), points[:, :rank].std(axis=0)
-        )
-    centre = points.mean(axis=0) if len(points) else parent.centre
-    borrowed = min(borrowed, len(points) + 1)
-    stack = np.vstack([points - centre, np.sqrt(borrowed) * (parent.rotation * parent.spread).T])
-    if len(stack) >= stack.shape[1]:
-        squares, rotation = leading_eigen(stack.T @ stack, rank)
-    else:
-        squares, vectors = leading_eigen(stack @ stack.T, rank)
-        # Axes recovered from tiny eigenvalues would not be orthogonal.
-        squares = np.where(squares > 1e-9 * squares[0], squares, 0)
-        rotation = stack.T @ (vectors / np.sqrt(np.where(squares > 0, squares, np.inf)))
-    return Subspace(centre, rotation, np.sqrt(squares / (len(points) + borrowed)))
+
+    row_weight: np.ndarray  # (N,) small for a wild row
+    neighbours: np.ndarray  # (N, k) each row's nearest
+    borrowed: float  # The parent counts for as many rows as the node has, up to this.
+
+    def _with_neighbours(
+        self, rows: np.ndarray, shares: np.ndarray, allowed: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row hands twice its share to its neighbours, and none holds more than 1."""
+        k = self.neighbours.shape[1]
+        reached = np.concatenate([rows, self.neighbours[rows].ravel()])
+        held = np.bincount(reached, np.append(shares, np.repeat(2 * shares, k) / max(k, 1)))
+        rows = np.flatnonzero((held > 0) & allowed[: len(held)])
+        return rows, np.minimum(held[rows], 1)
+
+    def subspace(
+        self,
+        points: np.ndarray,
+        allowed: np.ndarray,
+        support: Support,
+        parent: Subspace | None,
+        rank: int,
+    ) -> Subspace:
+        """A node's subspace, from those of the N ``points`` that a mask allows."""
+        kept = allowed[support.rows]
+        rows, shares = support.rows[kept], support.shares[kept]
+        usual = self.row_weight[support.rows].mean()
+        weights, own = shares * self.row_weight[rows], points[rows]
+        centre = parent.centre if parent and not len(rows) else weights @ own / weights.sum()
+        if parent is None:  # The frame is already the root's principal axes.
+            spread = np.sqrt(weights @ np.square(own - centre)[:, :rank] / weights.sum())
+            return Subspace(centre, np.eye(points.shape[1], rank), spread)
+        if (shares == 1).all():  # A soft support already reaches across its border.
+            rows, shares = self._with_neighbours(rows, shares, allowed)
+        borrowed = min(self.borrowed, shares.sum() + 1)
+        weights = shares * np.minimum(self.row_weight[rows] / usual, MAX_WEIGHT)
+        deviations = (points[rows] - centre) * np.sqrt(weights)[:, None]
+        inherited = np.sqrt(borrowed * support.shrink) * (parent.rotation * parent.spread).T
+        stack = np.vstack([deviations, inherited])
+        if len(stack) >= stack.shape[1]:
+            squares, rotation = leading_eigen(stack.T @ stack, rank)
+        else:
+            squares, vectors = leading_eigen(stack @ stack.T, rank)
+            # Axes recovered from tiny eigenvalues would not be orthogonal.
+            squares = np.where(squares > 1e-9 * squares[0], squares, 0)
+            rotation = stack.T @ (vectors / np.sqrt(np.where(squares > 0, squares, np.inf)))
+        return Subspace(centre, rotation, np.sqrt(squares / (shares.sum() + borrowed)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +101,8 @@ class Node:
 
     parent: int
     scale: int
-    rows: np.ndarray
+    rows: np.ndarray  # Siblings divide their parent's between them.
+    support: Support
     subspace: Subspace
     used: int  # How many bands stand above the noise.
     sigma2: float
@@ -79,63 +118,16 @@ class Node:
         """Where each band begins, then the rank."""
         return band_edges(self.rank)
 
+    @property
+    def effective_u(self) -> np.ndarray:
+        """By band, and 1 past those used."""
+        return np.where(np.arange(len(self.u)) < self.used, self.u, 1)
+
     def variances(self, alpha2: np.ndarray, sigma2: np.ndarray, weight: np.ndarray) -> Variances:
         """Draws by band, spread over the axes."""
         return Variances(alpha2, sigma2, weight, np.diff(self.edges))
 
     def estimate(self, weight: float = 1.0) -> Variances:
         """The node's own estimates, as a single draw."""
-        alpha2 = self.sigma2 * (1 / self.u - 1) * (np.arange(len(self.u)) < self.used)
+        alpha2 = self.sigma2 * (1 / self.effective_u - 1)
         return self.variances(alpha2[None], np.array([self.sigma2]), np.array([weight]))
-
-
-def roughly_complete(rows: Projection, root: Variances) -> Projection:
-    """Stand-ins with no gaps, for quick comparisons between nodes.
-
-    Gaps are filled from the root's leading axes, and what those leave unexplained is scaled up
-    to a whole row's worth.
-    """
-    if not rows.gaps.nnz:
-        return rows
-    gaps = np.diff(rows.gaps.indptr)
-    width, k = rows.entries + gaps, min(COMPLETION_AXES, root.u.shape[1])
-    total = root.sigma2[0] / root.u[0]
-    noise = root.sigma2[0] + (total[k:] - root.sigma2[0]).sum() / max(width.max() - k, 1)
-    u = np.minimum(noise / total[:k], 1)
-    latent = np.zeros(rows.scores.shape)
-    completed = [part.statistics().moments(u, noise)[2] for part in rows.leading(k).chunks()]
-    latent[:, :k] = (1 - u) * np.vstack(completed)
-    fills = rows.gaps.astype(float)
-    for span in spans(len(gaps), 2**22 // len(rows.axes) + 1):
-        at = slice(fills.indptr[span.start], fills.indptr[span.stop])
-        fills.data[at] = (latent[span, :k] @ rows.axes[:, :k].T)[rows.gaps[span].toarray()]
-    scores = rows.scores + fills @ rows.axes
-    residual = rows.length + fills.power(2).sum(axis=1) - squared_lengths(scores)
-    scale = width / np.maximum(rows.entries, 1)
-    scores = latent + np.sqrt(scale)[:, None] * (scores - latent)
-    length = np.maximum(residual, 0) * scale + squared_lengths(scores)
-    nothing = {name: getattr(rows, name)[:0] for name in ("mean", "axes", "columns")}
-    return replace(
-        rows, entries=width, length=length, scores=scores, gaps=rows.gaps[:, :0], **nothing
-    )
-
-
-def shortlist(
-    rows: Projection, subspaces: Sequence[Subspace], nodes: Sequence[Variances], most: int
-) -> np.ndarray:
-    """(n, most): each row's likeliest nodes under one draw, best first, padded with -1.
-
-    Nodes so far behind the best that they could not matter are left off.
-    """
-    margin = np.where(np.diff(rows.gaps.indptr) > 0, np.inf, 25 + 0.02 * rows.entries)
-    rows = roughly_complete(rows, nodes[0])
-    logp = np.column_stack(
-        [
-            subspace.view(rows).statistics().log_density(node.u, node.sigma2)[0]
-            + np.log(node.weight[0] + 1e-300)
-            for subspace, node in zip(subspaces, nodes)
-        ]
-    )
-    order = np.argsort(-logp, axis=1, kind="stable")[:, :most]
-    logp = np.take_along_axis(logp, order, axis=1)
-    return np.where(logp >= logp[:, :1] - margin[:, None], order, -1)

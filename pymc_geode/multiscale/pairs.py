@@ -1,149 +1,168 @@
 """Rows paired with the nodes that could hold them: all that the mixture's likelihood needs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from scipy.special import logsumexp
 
+from pymc_geode import kernels
 from pymc_geode.density.predict import Variances
-from pymc_geode.density.statistics import Projection, Statistics
+from pymc_geode.density.statistics import Projection, Statistics, ragged_positions, starts
 from pymc_geode.multiscale.bands import by_band
-from pymc_geode.multiscale.nodes import shortlist
+from pymc_geode.multiscale.candidates import MAX_CANDIDATES, candidates, every_node, views
 from pymc_geode.multiscale.tree import Tree
 from pymc_geode.runtime import parallel_map, require_memory
 from pymc_geode.tables.inputs import Table
 
-ALL_PAIRS = 10_000  # Up to this many pairs, every training row meets every node.
-MAX_CANDIDATES = 12
+ALL_PAIRS = 3000  # Up to this many pairs, every training row meets every node.
+LEAST_SHARE = 1e-3  # Past that, a row skips the nodes that would take less of it than this.
 EXACT_FLOPS = 2e6  # Per sweep, for integrating training rows' gaps out at every candidate.
-_training: WeakKeyDictionary[Tree, "Pairs"] = WeakKeyDictionary()
+BY_PAIR = "node", "exact", "entries", "residual", "offset", "squares"
 
 
 class Pairs(NamedTuple):
-    """n rows by C candidates, in the order of ``kernels/multiscale.c``."""
+    """P pairs of n rows, as ``kernels/pairs.h`` declares them: arrays, or a graph of them."""
 
-    node: Any  # (n, C), padded with -1
-    exact: Any  # (n, C) the pair's row in `detail` if it has gaps to integrate out, or -1
-    entries: Any  # (n, C)
-    residual: Any  # (n, C)
-    offset: Any  # (n, C) added to the log density
-    squares: Any  # (n, C, bands) squared scores, summed by band
+    start: Any  # (n + 1,) row i owns the pairs start[i]:start[i + 1], and none if it has no data
+    node: Any  # (P,)
+    exact: Any  # (P,) the pair's row in `detail` if it has gaps to integrate out, or -1
+    entries: Any  # (P,)
+    residual: Any  # (P,)
+    offset: Any  # (P,) added to the log density
+    squares: Any  # (P, bands) squared scores, summed by band
     detail: Statistics  # on axes padded to the greatest rank
+    nu: float
 
-    @classmethod
-    def of(cls, arrays: Iterable[Any], detail: Statistics) -> "Pairs":
-        """From the six arrays in order."""
-        return cls._make([*arrays, detail])
+    @property
+    def row(self) -> np.ndarray:
+        """(P,) each pair's row."""
+        return np.repeat(np.arange(len(self.start) - 1), np.diff(self.start))
+
+    def _chosen(self, pairs: np.ndarray, per_row: np.ndarray) -> "Pairs":
+        return self._replace(start=starts(per_row), **{n: getattr(self, n)[pairs] for n in BY_PAIR})
 
     def take(self, rows: np.ndarray) -> "Pairs":
         """Some of the rows."""
-        return Pairs.of((part[rows] for part in self[:6]), self.detail)
+        return self._chosen(ragged_positions(self.start, rows), np.diff(self.start)[rows])
+
+    def where(self, kept: np.ndarray) -> "Pairs":
+        """The pairs in a mask."""
+        return self._chosen(kept, np.bincount(self.row[kept], minlength=len(self.start) - 1))
 
     @staticmethod
     def join(parts: Sequence["Pairs"]) -> "Pairs":
         """Several sets of rows, end to end."""
-        width = max(part.node.shape[1] for part in parts)
-        padded, first = [], 0
-        for part in parts:
-            part = part._replace(exact=np.where(part.exact < 0, -1, part.exact + first))
-            first += len(part.detail.entries)
-            pad = [(0, 0), (0, width - part.node.shape[1]), (0, 0)]
-            fills = (-1, -1, 0, 0, 0, 0)
-            padded.append(
-                [np.pad(a, pad[: a.ndim], constant_values=v) for a, v in zip(part[:6], fills)]
-            )
-        detail = Statistics.join([part.detail for part in parts])
-        return Pairs.of(map(np.concatenate, zip(*padded)), detail)
+        firsts = starts([len(part.detail.entries) for part in parts])
+        parts = [
+            part._replace(exact=np.where(part.exact < 0, -1, part.exact + first))
+            for part, first in zip(parts, firsts)
+        ]
+        return parts[0]._replace(
+            start=starts(np.concatenate([np.diff(part.start) for part in parts])),
+            detail=Statistics.join([part.detail for part in parts]),
+            **{name: np.concatenate([getattr(part, name) for part in parts]) for name in BY_PAIR},
+        )
 
 
 def row_chunks(tree: Tree, rows: Projection, draws: int) -> list[Projection]:
     """Parts large enough to spread the cost of visiting every node."""
     tree.subspaces(rows)  # Any refitting happens here, where all threads are free.
     held = 8 * rows.gaps.nnz / len(rows.rows) + MAX_CANDIDATES * draws + tree.n_nodes
-    return rows.split(min(4e6 / (held + rows.scores.shape[1]), max(len(rows.rows) / 2 + 1, 100)))
+    return rows.split(min(4e6 / (held + rows.scores.shape[1]), max(len(rows.rows) / 2 + 1, 1000)))
 
 
-def candidates(tree: Tree, rows: Projection, nodes: Sequence[Variances]) -> np.ndarray:
-    """(n, C): the nodes worth scoring for each row. Gaps make each one dear, so they get fewer."""
-    gaps = np.diff(rows.gaps.indptr)
-    d = np.median([node.rank for node in tree.nodes])
-    most = np.maximum(2e7 // ((gaps + d) * np.minimum(gaps, d) * d + 1e5), 4)
-    most = np.minimum(np.where(gaps > 0, most, MAX_CANDIDATES), tree.n_nodes)
-    if (most == tree.n_nodes).all() and (gaps > 0).all():
-        return np.tile(np.arange(tree.n_nodes), (len(gaps), 1))
-    found = shortlist(rows, tree.subspaces(rows), nodes, int(most.max()))
-    found = np.where(np.arange(found.shape[1]) < most[:, None], found, -1)
-    return found[:, : (found >= 0).sum(axis=1).max()]
+def _expected(rows: Statistics, node: Variances) -> Statistics:
+    """Complete rows that have these rows' log density and its gradient, at a node's variances.
 
-
-def views(tree: Tree, rows: Projection, node: np.ndarray) -> list[tuple[int, Any, Projection]]:
-    """For each node that is listed: its number, where it is listed, and its view of those rows."""
-    subspaces, found = tree.subspaces(rows), []
-    for t in np.unique(node[node >= 0]):
-        at = np.nonzero(node == t)
-        chosen = rows if len(at[0]) == len(node) else rows.take(at[0])
-        found.append((t, at, subspaces[t].view(chosen)))
-    return found
-
-
-def _expected(statistics: Statistics, node: Variances) -> tuple[np.ndarray, ...]:
-    """The expected statistics of completed rows, and the offset that gives the true density.
-
-    Under ``node``'s variances this has the marginal density's value and gradient, as in EM.
+    As in EM, their squared scores are E[w z^2] / E[w], for the row's weight w.
     """
-    u, sigma2, hidden = node.u[0], node.sigma2[0], np.diff(statistics.start)
-    logp, quadratic, mean, variance = statistics.moments(u, sigma2)
-    squares, entries = mean**2 + sigma2 * variance, statistics.entries + hidden
-    residual = np.maximum(quadratic + sigma2 * hidden - squares @ u, 0)
-    filled = Statistics.complete(entries, residual, np.sqrt(squares))
-    return entries, residual, logp - filled.log_density(node.u, node.sigma2)[0], by_band(squares)
+    u, sigma2, hidden = node.u[0], node.sigma2[0], np.diff(rows.start)
+    logp, quadratic, mean, variance = rows.moments(u, sigma2)[:4]
+    noise = sigma2 / rows.weights(quadratic / sigma2)
+    squares = mean**2 + noise[:, None] * variance
+    residual = np.maximum(quadratic + noise * hidden - squares @ u, 0)
+    filled = Statistics.complete(rows.entries + hidden, residual, np.sqrt(squares), 0, rows.nu[0])
+    return filled._replace(offset=logp - filled.log_density(node.u, node.sigma2)[0])
 
 
-def _pair(tree: Tree, rows: Projection, node: np.ndarray, exact: bool) -> Pairs:
-    width, rank = np.diff(tree.first_band).max(), max(member.rank for member in tree.nodes)
-    require_memory(16.0 * node.size * width, "Scoring every row at every node", "Use fewer rows.")
-    index, (entries, residual, offset) = np.full(node.shape, -1), np.zeros((3, *node.shape))
-    squares, details = np.zeros((*node.shape, width)), [Statistics.empty(rank)]
-    for t, at, view in views(tree, rows, node):
-        found, bands = view.statistics(), len(tree.nodes[t].u)
+def _pair(tree: Tree, rows: Projection, listed: np.ndarray, exact: bool) -> Pairs:
+    """Rows at the nodes in (n, C) ``listed``."""
+    listed = np.where(rows.entries[:, None] > 0, listed, -1)
+    start, node = starts((listed >= 0).sum(axis=1)), listed[listed >= 0]
+    require_memory(16.0 * len(node) * tree.most_bands, "Scoring rows at nodes", "Use fewer rows.")
+    index, (entries, residual, offset) = np.full(len(node), -1), np.zeros((3, len(node)))
+    squares, details = np.zeros((len(node), tree.most_bands)), [Statistics.empty(tree.most_axes)]
+    for t, (row, column), view in views(rows, tree.subspaces(rows), listed):
+        at, found = start[row] + column, view.statistics() if view.gaps.nnz else view.at_mean()
         if view.gaps.nnz and not exact:
-            summary = _expected(found, tree.nodes[t].estimate())
-        else:
-            summary = found.entries, found.residual, np.zeros(len(at[0])), by_band(found.scores**2)
-        entries[at], residual[at], offset[at], squares[*at, :bands] = summary
-        gappy = np.flatnonzero(np.diff(found.start) * exact)
-        first = sum(len(detail.entries) for detail in details)
-        index[at[0][gappy], at[1][gappy]] = first + np.arange(len(gappy))
-        detail, pad = found.take(gappy), [(0, 0), (0, rank - tree.nodes[t].rank)]
-        details.append(
-            detail._replace(scores=np.pad(detail.scores, pad), hidden=np.pad(detail.hidden, pad))
-        )
-    return Pairs(node, index, entries, residual, offset, squares, Statistics.join(details))
+            found = _expected(found, tree.nodes[t].estimate())
+        entries[at], residual[at], offset[at] = found.entries, found.residual, found.offset
+        squares[at, : len(tree.nodes[t].u)] = by_band(found.scores**2)
+        if len(gappy := np.flatnonzero(np.diff(found.start))):
+            index[at[gappy]] = sum(len(part.entries) for part in details) + np.arange(len(gappy))
+            found, pad = found.take(gappy), [(0, 0), (0, tree.most_axes - tree.nodes[t].rank)]
+            padded = {name: np.pad(getattr(found, name), pad) for name in ("scores", "hidden")}
+            details.append(found._replace(**padded))
+    detail = Statistics.join(details)
+    return Pairs(start, node, index, entries, residual, offset, squares, detail, rows.nu)
 
 
-def _every_node(tree: Tree, rows: Projection) -> np.ndarray:
-    return np.tile(np.arange(tree.n_nodes), (len(rows.rows), 1))
+class Training(NamedTuple):
+    """The training rows, out of fold."""
+
+    pairs: Pairs
+    counts: np.ndarray  # (T,) how many of them each node takes, under the nodes' estimates
+    shortlisted: bool  # Whether each meets only its plausible nodes.
+    expected: bool  # Whether their gaps enter through expected statistics.
 
 
-def training_pairs(tree: Tree) -> Pairs:
-    """The training rows, out of fold. In a large tree each meets only its plausible nodes."""
+_training: WeakKeyDictionary[Tree, Training] = WeakKeyDictionary()
+
+
+def _shares(tree: Tree, pairs: Pairs) -> np.ndarray:
+    """(P,) each pair's share of its row, after EM on the weights under the nodes' estimates."""
+    counts, row = np.ones(tree.n_nodes), pairs.row
+    u = np.concatenate([node.effective_u for node in tree.nodes])
+    sigma2 = np.array([node.sigma2 for node in tree.nodes])
+    odds = kernels.mixture.mixture_moments(tree, pairs, counts, u, sigma2).ratio
+    for _ in range(20):
+        shares = odds * counts[pairs.node]
+        shares /= np.bincount(row, shares)[row]
+        counts = np.bincount(pairs.node, shares, tree.n_nodes) + 1
+    return shares
+
+
+def _train(tree: Tree) -> Training:
+    parts, n_rows = tree.basis.projections(tree.basis.table), len(tree.basis.folds)
+    estimates = [node.estimate(len(node.rows)) for node in tree.nodes]
+    hidden = np.minimum(np.concatenate([np.diff(p.gaps.indptr) for p in parts]), tree.most_axes)
+    flops = (hidden**2 * tree.most_axes + 300.0 * (hidden > 0)).sum()
+    shortlisted = tree.n_nodes > 1 and n_rows * tree.n_nodes > ALL_PAIRS
+    exact = flops * min(tree.n_nodes, MAX_CANDIDATES) <= EXACT_FLOPS
+
+    def pair(rows: Projection) -> Pairs:
+        if shortlisted:
+            return _pair(tree, rows, candidates(rows, tree.subspaces(rows), estimates), exact)
+        return _pair(tree, rows, every_node(rows, tree.n_nodes), exact)
+
+    chunks = [chunk for part in parts for chunk in row_chunks(tree, part, 1)]
+    order = np.argsort(np.concatenate([chunk.rows for chunk in chunks]))
+    pairs = Pairs.join(list(parallel_map(pair, chunks, "Scoring nodes"))).take(order)
+    shares = _shares(tree, pairs)
+    counts = np.bincount(pairs.node, shares, tree.n_nodes)
+    if shortlisted:
+        # Between draws, a log density at a node of n rows moves by well under sqrt(entries / n).
+        sizes = np.array([len(node.rows) for node in tree.nodes])
+        wander = np.sqrt(pairs.entries / sizes[pairs.node])
+        pairs = pairs.where(shares > LEAST_SHARE * np.exp(-wander))
+    return Training(pairs, counts, shortlisted, not exact)
+
+
+def training(tree: Tree) -> Training:
+    """What the likelihood needs of the rows that a tree was fitted to."""
     if tree not in _training:
-        parts, n_rows = tree.basis.projections(tree.basis.table), len(tree.basis.folds)
-        estimates = [node.estimate(len(node.rows)) for node in tree.nodes]
-        rank = max(node.rank for node in tree.nodes)
-        hidden = np.concatenate([np.minimum(np.diff(part.gaps.indptr), rank) for part in parts])
-        exact = (hidden**2 * rank + 300.0 * (hidden > 0)).sum() * tree.n_nodes <= EXACT_FLOPS
-        everywhere = n_rows * tree.n_nodes <= ALL_PAIRS
-
-        def pair(rows: Projection) -> Pairs:
-            node = _every_node(tree, rows) if everywhere else candidates(tree, rows, estimates)
-            return _pair(tree, rows, node, exact)
-
-        chunks = [chunk for part in parts for chunk in row_chunks(tree, part, 1)]
-        order = np.argsort(np.concatenate([chunk.rows for chunk in chunks]))
-        _training[tree] = Pairs.join(list(parallel_map(pair, chunks, "Scoring nodes"))).take(order)
+        _training[tree] = _train(tree)
     return _training[tree]
 
 
@@ -152,34 +171,10 @@ def pairs_of(tree: Tree, table: Table) -> Pairs:
     source = tree.basis.training_rows(table)
     known, parts = np.flatnonzero(source >= 0), []
     if np.array_equal(source, np.arange(len(tree.basis.folds))):
-        return training_pairs(tree)
+        return training(tree).pairs
     if len(known):
-        parts.append(training_pairs(tree).take(source[known]))
+        parts.append(training(tree).pairs.take(source[known]))
     if len(known) < len(source):
         rows = tree.basis.projections(table)[-1]
-        parts.append(_pair(tree, rows, _every_node(tree, rows), exact=True))
+        parts.append(_pair(tree, rows, every_node(rows, tree.n_nodes), exact=True))
     return Pairs.join(parts).take(np.argsort(np.argsort(source < 0, kind="stable")))
-
-
-def starting_counts(tree: Tree) -> np.ndarray:
-    """How many training rows each node takes, by EM on the weights under the nodes' estimates."""
-    pairs = training_pairs(tree).take(np.flatnonzero(tree.basis.folds >= 0))
-    logp = np.full(pairs.node.shape, -np.inf)
-    for t, node in enumerate(tree.nodes):
-        at, estimate = np.nonzero(pairs.node == t), node.estimate()
-        roots = np.sqrt(pairs.squares[*at, : len(node.u)])
-        banded = Statistics.complete(pairs.entries[at], pairs.residual[at], roots)
-        u = estimate.u[:, node.edges[:-1]]
-        logp[at] = banded.log_density(u, estimate.sigma2)[0] + pairs.offset[at]
-        logp[at] += 0.5 * np.log(u[0]) @ (np.diff(node.edges) - 1)
-        at = np.nonzero((pairs.node == t) & (pairs.exact >= 0))
-        padded = np.pad(
-            estimate.u, [(0, 0), (0, pairs.detail.scores.shape[1] - node.rank)], constant_values=1
-        )
-        logp[at] = pairs.detail.take(pairs.exact[at]).log_density(padded, estimate.sigma2)[0]
-    odds, counts = np.exp(logp - logsumexp(logp, axis=1, keepdims=True)), np.ones(tree.n_nodes)
-    for _ in range(30):
-        shares = odds * (counts + 0.5)[pairs.node]
-        shares /= shares.sum(axis=1, keepdims=True)
-        counts = np.bincount(pairs.node.ravel() % tree.n_nodes, shares.ravel(), tree.n_nodes)
-    return counts

@@ -11,10 +11,10 @@ from scipy.special import logsumexp
 
 from pymc_geode.geode import prior
 from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_default_transform
-from pymc_geode.multiscale.pairs import starting_counts
+from pymc_geode.multiscale.pairs import training
 from pymc_geode.multiscale.tree import Tree
 
-LONE_ROOT_ROWS = 2.0
+PRIOR_ROWS = 2.0
 
 
 class StickRV(DrawnRV):
@@ -136,7 +136,7 @@ def noise_centres(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _starting_sticks(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-    here = starting_counts(tree) + 0.5
+    here = training(tree).counts + 0.5
     reach, right = here.copy(), np.full(tree.n_nodes, 0.5)
     for t in range(tree.n_nodes - 2, 0, -2):
         reach[tree.parent[t]] += reach[t] + reach[t + 1]
@@ -144,10 +144,10 @@ def _starting_sticks(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
     return np.where(tree.is_leaf, 0.5, here / reach), right
 
 
-def _log_dimension_prior(tree: Tree, firmness: np.ndarray) -> np.ndarray:
+def _log_dimension_prior(tree: Tree, rows: float) -> np.ndarray:
     """Each band more or less than a node's estimate costs what the prior's rows would lose by it."""
-    log_prior = np.full((tree.n_nodes, np.diff(tree.first_band).max() + 1), -np.inf)
-    for row, node, rows in zip(log_prior, tree.nodes, firmness):
+    log_prior = np.full((tree.n_nodes, tree.most_bands + 1), -np.inf)
+    for row, node in zip(log_prior, tree.nodes):
         used = np.arange(len(node.u)) < node.used
         ratio = np.where(used, 1 / node.u, node.u)
         loss = np.minimum(rows * np.diff(node.edges) * (ratio - 1 - np.log(ratio)) / 2, 1e6)
@@ -178,18 +178,28 @@ def multiscale_prior(
         It goes right with probability Beta(this, this).
     prior_rows : float, optional
         Each node's variances are centred on its held-out estimates, with the weight of this many
-        rows. The default, twice its own rows plus the number of features, is firm on purpose:
-        with a weak prior nodes specialise in rows of one noise level, the posterior splits into
-        many modes, and imputations get worse. A tree of one node takes 2.
+        rows. The default, 2, only keeps a node that loses its rows from wandering off.
 
     Returns
     -------
     weights : tensor of shape (tree.n_nodes,)
     alpha2 : tensor of shape (tree.n_bands,)
     sigma2 : tensor of shape (tree.n_nodes,)
+
+    Examples
+    --------
+    >>> Y = np.random.default_rng(0).normal(size=(60, 3))
+    >>> tree = pmg.fit_tree(Y)
+    >>> with pm.Model():
+    ...     y = pmg.MultiscaleGeode("y", tree, *pmg.multiscale_prior(tree), observed=Y)
+    ...     idata = pmg.sample(100, random_seed=0)
+    >>> idata["posterior"]["weight"].dims
+    ('chain', 'draw', 'node')
     """
-    settings = stop_concentration, branch_concentration, 1 if prior_rows is None else prior_rows
-    if not all(0 < setting < np.inf for setting in settings):
+    rows = PRIOR_ROWS if prior_rows is None else prior_rows
+    if not all(
+        0 < setting < np.inf for setting in (stop_concentration, branch_concentration, rows)
+    ):
         raise ValueError("The settings of multiscale_prior must be positive and finite.")
     sizes = {"node": tree.n_nodes, "scale": tree.scale[-1] + 1, "band": tree.n_bands}
     node, scale, band = (
@@ -201,21 +211,20 @@ def multiscale_prior(
     right = register(Stick, "go_right", both, both, first_right, **node)
 
     relative, centres = noise_centres(tree)
-    width, rows = tree.basis.varying.sum(), np.array([len(member.rows) for member in tree.nodes])
-    firmness = 2.0 * rows + width if tree.n_nodes > 1 else np.array([LONE_ROOT_ROWS])
-    firmness = firmness if prior_rows is None else np.full(tree.n_nodes, float(prior_rows))
-    off_axes = np.maximum(width - np.array([member.edges[member.used] for member in tree.nodes]), 1)
-    shape = 1 + firmness * off_axes / 2
-    pooled = np.bincount(tree.scale, shape)
-    level = register(BoundedGamma, "scale_sigma2", pooled, pooled / centres, np.inf, **scale)
+    on_axes = np.array([member.edges[member.used] for member in tree.nodes])
+    off_axes = np.maximum(tree.basis.varying.sum() - on_axes, 1)
+    # However many entries a row has, its own weight leaves it worth at most nu about the noise.
+    shape = 1 + rows / (1 / off_axes + 1 / tree.basis.noise.nu) / 2
+    usual = np.bincount(tree.scale, shape) / np.bincount(tree.scale)
+    level = register(BoundedGamma, "scale_sigma2", usual, usual / centres, np.inf, **scale)
     noise = shape, shape * relative * level[tree.scale]
     sigma2 = register(NodeNoise, "sigma2", *noise, relative * centres[tree.scale], **node)
-    shape = 1 + firmness[tree.band_node] * tree.band_size / 2
+    shape = 1 + rows * tree.band_size / 2
     rate = shape / np.concatenate([member.u for member in tree.nodes])
     u = register(BoundedGamma, "u", shape, rate, 1.0, **band)
 
     best = np.array([member.used for member in tree.nodes])
-    used = register(Bands, "bands_used", _log_dimension_prior(tree, firmness), best, **node)
+    used = register(Bands, "bands_used", _log_dimension_prior(tree, rows), best, **node)
 
     inputs = [stop, right, level, sigma2, u, used]
     inner = [variable.type() for variable in inputs]

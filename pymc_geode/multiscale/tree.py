@@ -1,27 +1,29 @@
 """The tree: nested sets of rows, each with a cross-fitted subspace."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from pymc.util import RandomState
+from scipy import sparse
 
 from pymc_geode.columns.kinds import Kinds
 from pymc_geode.density.basis import Basis
-from pymc_geode.density.crossfit import checked_table, cross_fit_table
+from pymc_geode.density.crossfit import CrossFit, NoiseModel, checked_table, cross_fit_table
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
-from pymc_geode.multiscale.bisection import bisect, neighbour_graph
-from pymc_geode.multiscale.growth import Grower, Splitter
-from pymc_geode.multiscale.nodes import Node, Subspace, fit_subspace
-from pymc_geode.runtime import parallel_map, progress_bars
-from pymc_geode.tables.inputs import whole_number
+from pymc_geode.multiscale.bisection import NEIGHBOURS, bisect, nearest, neighbour_graph
+from pymc_geode.multiscale.growth import EM_AXES, Grower, Splitter
+from pymc_geode.multiscale.nodes import Cloud, Node, Subspace
+from pymc_geode.runtime import parallel_map, progress_bars, serial_blas
+from pymc_geode.tables.inputs import Table, per_row_table, whole_number
 
 MAX_FRAME = 800
 MAX_LEAVES = 128  # Roughly: the smallest leaf is this fraction of the rows, or `min_leaf`.
 MAX_NODES = 2047
 GRAPH_AXES = 100
 BORROWED_PER_AXIS = 0.5
+LEAST_WEIGHT = 1e-6
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +43,7 @@ class Tree:
     basis: Basis
     nodes: list[Node] = field(repr=False)
     coordinates: list[np.ndarray] = field(repr=False)  # All rows, in each fold's frame.
-    borrowed: float
+    cloud: Cloud = field(repr=False)
     max_dim: int | None  # The caller's limit on ranks, if the data could have given more.
 
     def __repr__(self) -> str:
@@ -87,6 +89,23 @@ class Tree:
         """How many axes each band holds."""
         return np.concatenate([np.diff(node.edges) for node in self.nodes])
 
+    @cached_property
+    def most_bands(self) -> int:
+        """Of any one node."""
+        return int(np.diff(self.first_band).max())
+
+    @cached_property
+    def most_axes(self) -> int:
+        """Of any one node."""
+        return max(node.rank for node in self.nodes)
+
+    def ancestors(self, scale: int) -> np.ndarray:
+        """Each node's ancestor at a scale, or the node itself if it is no finer."""
+        found = np.arange(self.n_nodes)
+        for t in np.flatnonzero(self.scale > scale):
+            found[t] = found[self.parent[t]]
+        return found
+
     def labels(self, scale: int | None = None) -> np.ndarray:
         """Each training row's node at a scale, or its leaf if that comes sooner or none is given."""
         labels = np.zeros(len(self.basis.folds), int)
@@ -98,9 +117,10 @@ class Tree:
         return labels
 
     def subspace(self, node: int) -> tuple[np.ndarray, np.ndarray]:
-        """A node's mean (D,) and orthonormal axes (D, rank)."""
-        found = self.nodes[node].subspace
-        return self.basis.mean + self.basis.axes @ found.centre, self.basis.axes @ found.rotation
+        """A node's mean (D,), and its orthonormal axes (D, rank) for columns over their scales."""
+        found, basis = self.nodes[node].subspace, self.basis
+        mean = basis.mean + basis.noise.scale * (basis.axes @ found.centre)
+        return mean, basis.axes @ found.rotation
 
     @cached_property
     def _by_fold(self) -> dict[int, list[Subspace]]:
@@ -108,10 +128,10 @@ class Tree:
 
         def refit(fold: int) -> list[Subspace]:
             found: list[Subspace] = []
+            points, allowed = self.coordinates[fold], ~np.isin(self.basis.folds, (fold, -1))
             for node in self.nodes:
-                points = self.coordinates[fold][node.rows[self.basis.folds[node.rows] != fold]]
                 parent = found[node.parent] if node.scale else None
-                found.append(fit_subspace(points, parent, node.rank, self.borrowed))
+                found.append(self.cloud.subspace(points, allowed, node.support, parent, node.rank))
             return found
 
         return dict(enumerate(parallel_map(refit, range(len(self.coordinates)), "Refitting folds")))
@@ -123,11 +143,14 @@ class Tree:
         return self._by_fold[rows.fold]
 
 
-def _follow_paths(paths: Any, n_rows: int) -> Splitter:
+def _follow_paths(given: object, table: Table) -> Splitter:
     """Split by the caller's own paths."""
-    paths = np.asarray(paths)
-    if paths.ndim == 2:
-        paths = np.array(["".join(map(str, row)) for row in paths.astype(int)])
+    n_rows = table.shape[0]
+    if np.ndim(given) == 2:  # type: ignore[arg-type]
+        turns = np.asarray(per_row_table(given, table.row_side, "paths").values)
+        paths = np.array(["".join(f"{turn:g}" for turn in row) for row in turns.astype(float)])
+    else:
+        paths = table.row_side.values(given, "paths")
     texts = pd.Series(paths.astype(str)) if paths.shape == (n_rows,) else None
     if texts is None or not texts.str.fullmatch("[01]*").all():
         raise ValueError(
@@ -151,10 +174,10 @@ def _follow_paths(paths: Any, n_rows: int) -> Splitter:
 
 
 def _cut_graph(
-    points: np.ndarray, usable: np.ndarray, min_leaf: int, depth: Any, seed: Any
+    graph: sparse.csr_array, usable: np.ndarray, min_leaf: int, depth: int | None, seed: RandomState
 ) -> Splitter:
-    """Split with METIS."""
-    graph, position = neighbour_graph(points[usable]), np.cumsum(usable) - 1
+    """Split with METIS. The graph is over the usable rows."""
+    position = np.cumsum(usable) - 1
     metis_seed = int(np.random.default_rng(seed).integers(2**30))
 
     def split(rows: np.ndarray, scale: int) -> np.ndarray | None:
@@ -166,19 +189,56 @@ def _cut_graph(
     return split
 
 
+def _frame_size(supported: int, most: int) -> int:
+    return min(most, MAX_FRAME, supported * 5 // 4 + 8)
+
+
+def _least_leaf(n_rows: int, min_leaf: int | None, max_depth: int | None) -> int:
+    """Check the tree's size before any long work."""
+    depth = 12 if max_depth is None else min(whole_number(max_depth, "max_depth", least=0), 12)
+    leaf = max(12, n_rows // MAX_LEAVES) if min_leaf is None else whole_number(min_leaf, "min_leaf")
+    if min(2 * n_rows // leaf, 2 ** (depth + 1) - 1) > MAX_NODES:
+        raise ValueError(f"min_leaf={leaf} is past the limit of {MAX_NODES} nodes. Raise it.")
+    return leaf
+
+
+def _telling_axes(found: CrossFit) -> int:
+    """How many of the frame's axes tell rows apart. In a few columns, clusters can hide from one normal."""
+    frame = found.basis.max_dim
+    return frame if frame <= EM_AXES else min(max(found.supported, 2) + 1, GRAPH_AXES)
+
+
+def _cloud(found: CrossFit) -> tuple[Cloud, sparse.csr_array]:
+    """What the nodes borrow from, and the neighbour graph of the rows that hold data."""
+    usable = np.flatnonzero(found.basis.folds >= 0)
+    near, squares = nearest(found.coordinates[ALL_ROWS][usable, : _telling_axes(found)])
+    closest = usable[near[:, 1 : 1 + NEIGHBOURS // 2]]
+    neighbours = np.zeros((len(found.weights), closest.shape[1]), np.int32)
+    neighbours[usable] = closest
+    borrowed = BORROWED_PER_AXIS * max(found.supported, 1)
+    cloud = Cloud(np.maximum(found.weights, LEAST_WEIGHT), neighbours, borrowed)
+    return cloud, neighbour_graph(near, squares)
+
+
+def _with_nu(basis: Basis, nu: float) -> Basis:
+    held_out = [replace(part, nu=nu) for part in basis.held_out]
+    return replace(basis, noise=replace(basis.noise, nu=nu), held_out=held_out)
+
+
 def fit_tree(
-    Y: Any,
+    Y: object,
     max_dim: int | None = None,
     *,
     cross_fit: bool = True,
-    groups: Any = None,
+    groups: object = None,
+    noise: NoiseModel = "adaptive",
     kinds: Kinds = None,
     detection_limit: object = None,
     max_depth: int | None = None,
     min_leaf: int | None = None,
     prune: bool = True,
-    paths: Any = None,
-    random_seed: Any = 0,
+    paths: object = None,
+    random_seed: RandomState = 0,
     progressbar: bool = True,
 ) -> Tree:
     """Bisect the rows' neighbour graph recursively, and fit a subspace at every node.
@@ -188,14 +248,14 @@ def fit_tree(
     Y : array, DataFrame or DataArray of shape (N, D)
     max_dim : int, optional
         The most axes that a node may have. By default each node's rows decide.
-    cross_fit, groups, kinds, detection_limit, progressbar
+    cross_fit, groups, noise, kinds, detection_limit, progressbar
         As for :func:`fit_basis`.
     max_depth : int, optional
         The deepest scale; the root's is 0.
     min_leaf : int, optional
         Nodes with fewer than twice this many rows are not split. By default 12, or N / 128.
     prune : bool
-        Drop the branches that don't improve the held-out density.
+        Drop the branches that don't improve the held-out density, and let clusters overlap.
     paths : array of shape (N,) or (N, depth), optional
         Your own tree, used as it is: for each row, the turns from the root to its leaf, as a
         string such as ``"010"`` or a row of zeros and ones.
@@ -205,50 +265,43 @@ def fit_tree(
     Returns
     -------
     Tree
+
+    Examples
+    --------
+    >>> Y = np.random.default_rng(0).normal(size=(200, 3))
+    >>> Y[120:] += 8
+    >>> np.bincount(pmg.fit_tree(Y).labels(scale=1))
+    array([  0, 120,  80])
     """
-    if max_depth is not None:
-        whole_number(max_depth, "max_depth", least=0)
     if paths is not None and not (max_depth is None and min_leaf is None):
         raise ValueError("`paths` fixes the tree, so max_depth and min_leaf don't apply.")
     with progress_bars(progressbar):
-        table = checked_table(Y, max_dim, cross_fit, groups, "isotropic")
-        n_rows = table.shape[0]
-        leaf = (
-            max(12, n_rows // MAX_LEAVES)
-            if min_leaf is None
-            else whole_number(min_leaf, "min_leaf")
-        )
-        if (
-            min(2 * n_rows // leaf, 2 ** min(12, (12 if max_depth is None else max_depth) + 1) - 1)
-            > MAX_NODES
-        ):
-            raise ValueError(f"min_leaf={leaf} is past the limit of {MAX_NODES} nodes. Raise it.")
-        split = None if paths is None else _follow_paths(paths, n_rows)
-
-        def frame_size(supported: int, most: int) -> int:
-            return min(most, MAX_FRAME, supported * 5 // 4 + 8)
-
+        table = checked_table(Y, max_dim, cross_fit, groups, noise)
+        leaf = _least_leaf(table.shape[0], min_leaf, max_depth)
+        split = None if paths is None else _follow_paths(paths, table)
         found = cross_fit_table(
             table,
             cross_fit=cross_fit,
             groups=groups,
-            noise="isotropic",
-            kinds={} if kinds is None else kinds,
+            noise=noise,
+            kinds=kinds,
             detection_limit=detection_limit,
-            frame=frame_size,
+            frame=_frame_size,
         )
-        basis, supported, coordinates = found.basis, found.supported, found.coordinates
-        folds, frame = basis.folds, basis.max_dim
-        if split is None:
-            points = coordinates[ALL_ROWS][:, : min(max(supported, 2) + 1, GRAPH_AXES)]
-            split = _cut_graph(points, folds >= 0, leaf, max_depth, random_seed)
-        rank = max(1, min(max_dim or frame, basis.varying.sum() - 1))
-        borrowed = BORROWED_PER_AXIS * max(supported, 1)
-        grower = Grower(basis, coordinates, rank, borrowed)
-        branches = grower.grow(split, prune and paths is None)
+        basis, coordinates, (cloud, graph) = found.basis, found.coordinates, _cloud(found)
+        split = split or _cut_graph(graph, basis.folds >= 0, leaf, max_depth, random_seed)
+        rank = max(1, min(max_dim or basis.max_dim, int(basis.varying.sum()) - 1))
+        grower, prune = Grower(basis, coordinates, cloud, rank), prune and paths is None
+        root = grower.grow(split, patient=not prune)
+        if prune:
+            with serial_blas():
+                grower.prune(root, leaf, max_depth)
+                root = grower.softened(root, _telling_axes(found))
+        basis = _with_nu(basis, grower.learn_nu(root) if noise == "adaptive" else np.inf)
+        branches = grower.finish(root, basis.noise.nu)
     scored = sorted(set(coordinates) - {ALL_ROWS})
     limit = rank if rank < min(basis.max_dim, basis.varying.sum() - 1) else None
     nodes = [branch.node for branch in branches]
-    tree = Tree(basis, nodes, [coordinates[k] for k in scored], borrowed, limit)
+    tree = Tree(basis, nodes, [coordinates[k] for k in scored], cloud, limit)
     tree.__dict__["_by_fold"] = {k: [b.subspaces[k] for b in branches] for k in scored}
     return tree

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import coverage, curve, hide, low_rank
-from scipy.special import ndtr
+from scipy import stats
+from scipy.special import logsumexp, ndtr
 from sklearn.datasets import load_digits
 
 import pymc_geode as pmg
@@ -35,7 +36,9 @@ def test_every_row_is_in_exactly_one_leaf(name):
 def test_metis_only_sees_valid_graphs(n, seed, exact_up_to):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(bisection, "MAX_EXACT_ROWS", exact_up_to)
-        graph = bisection.neighbour_graph(np.random.default_rng(seed).integers(0, 3, (n, 2)) * 1e9)
+        graph = bisection.neighbour_graph(
+            *bisection.nearest(np.random.default_rng(seed).integers(0, 3, (n, 2)) * 1e9)
+        )
     assert (graph != graph.T).nnz == 0
     assert not graph.diagonal().any()
     assert graph.data.min() > 0
@@ -107,9 +110,20 @@ def test_intervals_hold_on_real_digits():
     assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.9
 
 
-def test_counts_that_coincide_in_a_node_do_not_collapse_its_noise():
-    images, digit = load_digits(return_X_y=True)
-    for unit in (1.0, 1 / 16):
-        tree = pmg.fit_tree(unit * images[digit == 1])
-        assert tree.n_nodes > 1
-        assert min(node.sigma2 for node in tree.nodes) == pytest.approx(unit**2 / 12)
+@pytest.mark.parametrize("shape", ["side by side", "crossing"])
+def test_two_overlapping_clusters_in_the_plane_are_found(shape):
+    rng = np.random.default_rng(0)
+    means, sds = np.array([[0.0, 0], [3, 0]]), np.ones((2, 2))
+    if shape == "crossing":
+        means, sds = 0 * means, np.array([[3, 0.7], [0.7, 3]])
+    side = rng.integers(2, size=3000)
+    Y = means[side] + sds[side] * rng.standard_normal((3000, 2))
+    truth = stats.norm.logpdf(Y[1000:, None], means, sds).sum(axis=2) + np.log(0.5)
+    fit = pmg.fit_multiscale(Y[:1000], draws=300, random_seed=0)
+    assert fit.tree.n_nodes == 3
+    assert fit.logpdf(Y[1000:]).mean() > logsumexp(truth, axis=1).mean() - 0.02
+
+
+def test_one_normal_is_not_split():
+    for seed in range(5):
+        assert pmg.fit_tree(np.random.default_rng(seed).standard_normal((600, 2))).n_nodes == 1

@@ -1,7 +1,9 @@
 """What a multiscale fit saves."""
 
+import numpy as np
+
 from pymc_geode.multiscale.fit import MultiscaleFit
-from pymc_geode.multiscale.nodes import Node, Subspace
+from pymc_geode.multiscale.nodes import Cloud, Node, Subspace, Support
 from pymc_geode.multiscale.tree import Tree
 from pymc_geode.storage.layout import Array, Groups, Layout, Many, Maybe, Plain, Record, Value
 from pymc_geode.storage.layouts.basis import BASIS, basis_from_format_1
@@ -11,6 +13,9 @@ NODE = Record(
     parent=Value(int),
     scale=Value(int),
     rows=Array(None, within="row"),
+    support=Record(
+        Support, rows=Array("shared", within="row"), shares=Array("shared"), shrink=Value(float)
+    ),
     subspace=Record(
         Subspace, centre=Array("axis"), rotation=Array("axis", "rank"), spread=Array("rank")
     ),
@@ -24,14 +29,35 @@ TREE = Record(
     basis=BASIS,
     nodes=Many(NODE, "node"),
     coordinates=Many(Array("row", "axis"), "fold"),
-    borrowed=Value(float),
+    cloud=Record(
+        Cloud,
+        row_weight=Array("row"),
+        neighbours=Array("row", None, within="row"),
+        borrowed=Value(float),
+    ),
     max_dim=Maybe(Value(int)),
 )
 
 
 def _from_format_1(tree: Plain, groups: Groups) -> Plain:
-    """Format 1 holds basis, nodes, coordinates, borrowed and max_dim."""
-    return tree | {"basis": basis_from_format_1(tree["basis"])}
+    """In format 1 a node has just its own rows, all of equal weight, and no neighbours."""
+    n = len(tree["basis"]["folds"])
+
+    def node(old: Plain) -> Plain:
+        rows = old["rows"]
+        return old | {"support": {"rows": rows, "shares": np.ones(len(rows)), "shrink": 1.0}}
+
+    return {
+        "coordinates": tree["coordinates"],
+        "max_dim": tree["max_dim"],
+        "basis": basis_from_format_1(tree["basis"]),
+        "nodes": list(map(node, tree["nodes"])),
+        "cloud": {
+            "row_weight": np.ones(n),
+            "neighbours": np.zeros((n, 0), np.int32),
+            "borrowed": tree["borrowed"],
+        },
+    }
 
 
 LAYOUT = Layout(
