@@ -22,6 +22,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from pymc_geode.density.answers import DensityAnswers
 from pymc_geode.geode.fit import GeodeFit, fit_geode
 from pymc_geode.multiscale.fit import fit_multiscale
+from pymc_geode.runtime import progress_bars
 from pymc_geode.tables.inputs import whole_number
 
 __all__ = ["GeodeFactors", "GeodeImputer", "GeodeOutlierDetector"]
@@ -133,8 +134,9 @@ class GeodeFactors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _DensityEs
     def transform(self, X: ArrayLike) -> np.ndarray:
         """Each row's posterior mean scores, on factors of unit variance."""
         rows = self._new_rows(X)
-        request = self.posterior_._latent_rows(rows, None, None)
-        return self._padded(self.posterior_._scores(self._loadings, request).mean)
+        with progress_bars(False):
+            request = self.posterior_._latent_rows(rows, None, None)
+            return self._padded(self.posterior_._scores(self._loadings, request).mean)
 
 
 class GeodeImputer(OneToOneFeatureMixin, TransformerMixin, _DensityEstimator):
@@ -235,7 +237,9 @@ class GeodeOutlierDetector(OutlierMixin, _DensityEstimator):
     def score_samples(self, X: ArrayLike) -> np.ndarray:
         """The log of each row's p-value: the lower, the odder. Training rows are scored out of fold."""
         rows = self._new_rows(X)
-        return self.posterior_._log_p_values(rows)
+        with progress_bars(False):
+            fit = self.posterior_
+            return fit._log_p_values(fit._latent_rows(rows, None, None, aside=False))
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """``score_samples`` less ``offset_``, which is negative for outliers."""

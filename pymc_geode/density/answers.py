@@ -12,9 +12,10 @@ from scipy import sparse
 
 from pymc_geode.columns.gaps import Gaps
 from pymc_geode.density.covariance import mapped_covariance
+from pymc_geode.density.crossfit import KEPT_COLUMNS
 from pymc_geode.density.entries import Fitted, z_scores
 from pymc_geode.density.fit import DensityFit
-from pymc_geode.density.pvalues import Ranking, as_if_complete, surprisal
+from pymc_geode.density.pvalues import Rankings, as_if_complete, surprisal, with_more_gaps
 from pymc_geode.density.requests import Request, conditioned
 from pymc_geode.density.statistics import ALL_ROWS, Projection
 from pymc_geode.results.labels import labelled
@@ -120,8 +121,8 @@ class DensityAnswers(DensityFit):
         for found in parallel_map(each, chunks, "Explaining rows"):
             yield from found
 
-    def _surprisals(self, request: Request) -> np.ndarray:
-        """Of every row of the table, or NaN for one that is empty or not wanted."""
+    def _surprisals(self, parts: Sequence[Projection], n_rows: int) -> np.ndarray:
+        """Of every row of a table, or NaN for one that is empty or not in the parts."""
         width = int(self.basis.varying.sum())
 
         def work(members: Members, fitted: Fitted) -> np.ndarray:
@@ -129,30 +130,44 @@ class DensityAnswers(DensityFit):
             distance = as_if_complete(fitted.distance, rows.entries, width, rows.nu)
             return members.chance * surprisal(distance, width, rows.nu, fitted.node)
 
-        found = np.full(request.table.shape[0], np.nan)
-        for part in request.parts:
+        found = np.full(n_rows, np.nan)
+        for part in parts:
             found[part.rows[(part.entries > 0) | (part.length > 0)]] = 0
-        for rows, values in self._over_members(request.parts, work):
+        for rows, values in self._over_members(parts, work):
             found[rows] += values
         return found
 
     @cached_property
-    def _ranking(self) -> Ranking:
-        held_out = self._surprisals(self._latent_rows(None, None, None, aside=False))
-        return Ranking.of(held_out[~np.isnan(held_out)])
+    def _rankings(self) -> Rankings:
+        basis, request = self.basis, self._latent_rows(None, None, None, aside=False)
+        n_rows, width = basis.table.shape
+        entries = np.concatenate([part.entries for part in request.parts])
 
-    def _log_p_values(
-        self, Y_new: object, rows: object = None, covariates: object = None
-    ) -> np.ndarray:
-        request = self._latent_rows(Y_new, rows, covariates, aside=False)
-        found = self._surprisals(request)[request.chosen]
-        return np.where(np.isnan(found), 0, self._ranking(found))
+        def surprisals(share: float) -> np.ndarray:
+            if share == 1:
+                return self._surprisals(request.parts, n_rows)
+            parts = with_more_gaps(basis, request.table, share)
+            return self._surprisals(list(map(self._counted, parts)), n_rows)
+
+        can_hide = basis.cross_fit and all(
+            len(part.columns) == width for part in basis.held_out if part.fold != ALL_ROWS
+        )
+        return Rankings(surprisals, entries[entries > 0].mean(), can_hide and width <= KEPT_COLUMNS)
+
+    def _log_p_values(self, request: Request) -> np.ndarray:
+        """Of the wanted rows, which must keep their wild cells."""
+        entries = np.zeros(request.table.shape[0])
+        for part in request.parts:
+            entries[part.rows] = part.entries
+        found = self._surprisals(request.parts, len(entries))
+        return self._rankings.log_p_values(found[request.chosen], entries[request.chosen])
 
     def _z_reader(self, request: Request) -> Reader:
         basis, table = self.basis, request.table
-        held_out = np.zeros((2, table.shape[0]))
+        held_out = np.full((2, table.shape[0]), np.nan)
+        trained = [part for part in request.parts if part.fold != ALL_ROWS]
         for rows, found in self._over_members(
-            request.parts, lambda _, fitted: (fitted.distance, fitted.misfit), only_likeliest=True
+            trained, lambda _, fitted: (fitted.distance, fitted.misfit), only_likeliest=True
         ):
             held_out[:, rows] = found
         parts = self._on_full_basis(request)
@@ -174,7 +189,7 @@ class DensityAnswers(DensityFit):
                     block /= basis.noise.scale[j]
                     block -= basis.axes[j] @ centre
                     axes, mask = basis.axes[j] @ rotation, hidden[:, span].toarray()
-                    values[at, span] = z_scores(fitted, block, axes, mask, tuple(held_out[:, own]))
+                    values[at, span] = z_scores(fitted, block, axes, mask, held_out[:, own])
 
             taken = [part.take(np.flatnonzero(np.isin(part.rows, rows))) for part in parts]
             list(self._over_members(taken, work, only_likeliest=True))
@@ -221,7 +236,9 @@ class DensityAnswers(DensityFit):
         request = self._latent_rows(Y_new, rows, covariates)
         z = _by_entry(request, columns, self._z_reader(request))
         z = z.rename({dim: f"{dim}_" for dim in z.dims if dim in ("z", "p_value")})
-        p_values = np.exp(self._log_p_values(request.given, rows, covariates))
+        p_values = np.exp(
+            self._log_p_values(self._latent_rows(Y_new, rows, covariates, aside=False))
+        )
         return xr.Dataset({"p_value": (z.dims[0], p_values), "z": z})
 
     def denoise(

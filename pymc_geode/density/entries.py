@@ -55,7 +55,7 @@ class Fitted:
         hidden[np.arange(sizes.max()) < sizes[:, None]] = rows.hidden * keep
         # By Woodbury, (I - G'G)^-1 = I + G'(I - GG')^-1 G.
         root = np.linalg.cholesky((1 + 100 * ROUNDING) * np.eye(sizes.max()) - hidden @ hidden.mT)
-        return np.linalg.solve(root, hidden) * keep
+        return (np.linalg.inv(root) @ hidden) * keep
 
     def variance(self, directions: np.ndarray) -> np.ndarray:
         """(n, c) the posterior variance along each of c directions (c, k), over sigma2."""
@@ -74,15 +74,16 @@ def z_scores(
     deviations: np.ndarray,
     axes: np.ndarray,
     aside: np.ndarray,
-    held_out: tuple[np.ndarray, np.ndarray],
+    held_out: np.ndarray,
 ) -> np.ndarray:
     """(n, c) errors in standard deviations, of ``deviations`` from the Gaussian's mean.
 
     Entries in the mask ``aside`` had no part in the fit. The axes have seen a training row, so its
-    residuals are stretched to the size that ``held_out``, its distance and misfit, gives them.
+    residuals are stretched to the size that they have out of fold. ``held_out`` (2, n) has its
+    distance and misfit there, and NaN for a new row.
     """
-    rows, (distance, misfit) = fitted.rows, held_out
-    leverage = fitted.variance(axes)
+    distance, misfit = np.where(np.isnan(held_out), [fitted.distance, fitted.misfit], held_out)
+    rows, leverage = fitted.rows, fitted.variance(axes)
     z = deviations - fitted.latent @ axes.T
     z *= np.where(aside, 1, np.sqrt(misfit / fitted.misfit)[:, None])
     left = np.maximum(1 + np.where(aside, leverage, -leverage), ROUNDING)
