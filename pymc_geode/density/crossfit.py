@@ -85,7 +85,7 @@ def _supported_axes(
     rows = {split: route.held_out(split) for split in _splits(route.folds)}
     weights = survey.data.weights[np.concatenate(list(rows.values()))]
     n, width = np.count_nonzero(weights), (survey.data.table.scan.spread > 0).sum()
-    n_axes = min(max(24, 2 * survey.rank), most)
+    n_axes = min(max(12, 2 * survey.rank + 5), most)
     while True:
         eigen = route.solve([ALL_ROWS, *rows], n_axes)
         lengths, scores = map(np.concatenate, zip(*route.scores(eigen, rows).values()))
@@ -191,11 +191,18 @@ def _held_out(
     return parts, subspaces.get(ALL_ROWS)
 
 
-def _replication(basis: Basis, squares: np.ndarray) -> np.ndarray:
-    """From each axis's sum of squares on the rows that it was fitted to."""
-    _, sigma2, u = basis.estimates
-    fitted = squares / (basis.folds >= 0).sum() - sigma2
-    return np.clip(sigma2 * (1 / u - 1) / np.where(fitted > 0, fitted, np.inf), 0, 1)
+def _replication(route: Route, eigen: dict[int, Eigen]) -> np.ndarray:
+    """The share of each axis that is not sampling error, by the jackknife over folds.
+
+    Axes of similar variance turn into each other freely, so an axis may lie anywhere among those of
+    a fold that have at least half its variance. What falls outside them is its error.
+    """
+    whole, folds = eigen[ALL_ROWS], [split for split in eigen if split != ALL_ROWS]
+    if not folds:
+        return np.full(len(whole[0]), np.nan)
+    near = 2 * whole[0] >= whole[0][:, None]
+    inside = [(np.square(route.cosines(whole, eigen[fold])) * near).sum(axis=1) for fold in folds]
+    return np.clip(1 - (len(folds) - 1) * (1 - np.minimum(inside, 1).mean(axis=0)), 0, 1)
 
 
 def _surveyed(
@@ -279,12 +286,12 @@ def cross_fit_table(
     if not cross_fit:
         shared = survey.route(used_folds, replace(survey.data, sums=shared.sums))
 
-    held_out, coordinates, every = [], {}, np.arange(len(folds))
+    held_out, coordinates, solutions, every = [], {}, {}, np.arange(len(folds))
     for route, solution in _solved(survey, shared, eigen, n_axes):
         parts, subspace = _held_out(survey, route, solution)
-        held_out += parts
+        held_out, solutions = held_out + parts, solutions | solution
         if subspace is not None:
-            whole, squares = subspace, solution[ALL_ROWS][0]
+            whole = subspace
         if frame:
             found = route.scores(solution, dict.fromkeys(solution, every))
             coordinates |= {split: rows.scores for split, rows in found.items()}
@@ -299,7 +306,7 @@ def cross_fit_table(
         axes=axes,
         noise=survey.noise,
         folds=used_folds,
-        replication=np.ones(axes.shape[1]),
+        replication=_replication(shared, solutions),
         wild=survey.wild,
         covariates=known,
         effects=scale[:, None] * whole.effects[:, 1:] / known.unit,
@@ -318,8 +325,6 @@ def cross_fit_table(
         nu = learn_nu(in_row_order(leading))
         held_out = [replace(part, nu=nu) for part in held_out]
         basis = replace(basis, noise=replace(survey.noise, nu=nu), held_out=held_out)
-    if not frame:
-        basis.replication[:] = _replication(basis, squares)
     return CrossFit(basis, supported, survey.data.weights, coordinates)
 
 

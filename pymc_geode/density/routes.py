@@ -123,6 +123,10 @@ class Route(ABC):
         """Each split's matrix times its block, in one pass."""
 
     @abstractmethod
+    def cosines(self, first: Eigen, second: Eigen) -> np.ndarray:
+        """(d, d) between the full table's axes, and those of a split."""
+
+    @abstractmethod
     def scores(self, eigen: dict[int, Eigen], rows: dict[int, np.ndarray]) -> dict[int, Scores]:
         """Some rows for each of some splits, on its subspace."""
 
@@ -152,10 +156,21 @@ def _gram_times(right: np.ndarray, block: np.ndarray, scale: np.ndarray) -> Resu
 
 
 def _combine_rows(
-    combinations: list[np.ndarray], block: np.ndarray, wanted: np.ndarray, scale: np.ndarray
+    combinations: list[np.ndarray],
+    raw: np.ndarray,
+    fills: sparse.csr_array,
+    *per_column: np.ndarray,
 ) -> Result:
-    picked = [slice(None) if want.all() else want for want in wanted.T]
-    return [], [block[at] @ rows / scale[at, None] for at, rows in zip(picked, combinations)]
+    offset, spread, scale, wanted = per_column
+    # Centring costs as much as the product, and can come after it where that loses few digits.
+    late = not fills.nnz and raw.dtype == float and (np.abs(offset) <= 1e3 * spread).all()
+    block, parts = raw.T if late else _centred(1, raw, offset, fills), []
+    for want, rows in zip(wanted.T, combinations):
+        at = slice(None) if want.all() else want
+        parts.append(
+            (block[at] @ rows - late * offset[at, None] * rows.sum(axis=0)) / scale[at, None]
+        )
+    return [], parts
 
 
 class Wide(Route):
@@ -196,6 +211,10 @@ class Wide(Route):
         outer = [r * product for (r, _, _), product in zip(fits, self._gram_times(inner)[0])]
         return [b - x @ (inverse @ b) for (_, x, inverse), b in zip(fits, outer)]
 
+    def cosines(self, first: Eigen, second: Eigen) -> np.ndarray:
+        lengths = np.sqrt(np.where(second[0] > 0, second[0], np.inf))
+        return np.sqrt(first[0])[:, None] * (first[1].T @ second[1]) / lengths
+
     def _combinations(self, split: int, eigen: Eigen) -> np.ndarray:
         """(N, q + d): the combinations of rows that give each effect, then each axis."""
         (values, vectors), (roots, design, inverse) = eigen, self._regression(split)
@@ -218,7 +237,8 @@ class Wide(Route):
     ) -> dict[int, Subspace]:
         data, q = self.data, self.data.design.shape[1]
         work = partial(_combine_rows, [self._combinations(s, eigen[s]) for s in columns])
-        _, parts = data.run(work, _marks(len(data.scale), columns), data.scale)
+        along = data.offset, data.table.scan.spread, data.scale, _marks(len(data.scale), columns)
+        _, parts = over_blocks(data.table.values, work, data.fills, *along, label="Finding axes")
         return {split: Subspace(part[:, :q], part[:, q:]) for split, part in zip(columns, parts)}
 
 
@@ -281,6 +301,9 @@ class Tall(Route):
 
     def _solve_stored(self, n_axes: int, split: int) -> Eigen:
         return leading_eigen(self.scatter(split), n_axes)
+
+    def cosines(self, first: Eigen, second: Eigen) -> np.ndarray:
+        return first[1].T @ second[1]
 
     def _products(self, splits: Sequence[int], blocks: list[np.ndarray]) -> list[np.ndarray]:
         scale = self.data.scale[:, None]

@@ -39,7 +39,7 @@ class Tails:
 
     def stretched(self, distances: np.ndarray) -> "Tails":
         """Out to the first void among the table's far cells, or to where heavy tails would end."""
-        chain = np.sort(np.append(distances, self._bounds[-1]))
+        chain = np.sort(np.append(distances[distances > self._bounds[-1]], self._bounds[-1]))
         end = chain[np.argmax(np.append(chain[1:] > VOID * chain[:-1], True))]
         heavy = self._student(HEAVY_DOF) * np.sqrt(1 - 2 / HEAVY_DOF)
         return Tails(self.entries, float(min(VOID * end, heavy)))
@@ -91,9 +91,10 @@ class Bulk:
         return np.abs(values - self.centre) > self.edge
 
     def distances(self, values: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """Of some cells from the centre, in deviations."""
-        column = np.nonzero(cells)[1]
-        return np.abs(values[cells] - self.centre[column]) / self.deviation[column]
+        """From the centre, in deviations: of some cells, and of each column's edge."""
+        column, varies = np.nonzero(cells)[1], self.deviation > 0
+        own = np.abs(values[cells] - self.centre[column]) / self.deviation[column]
+        return np.append(own, self.edge[varies] / self.deviation[varies])
 
     def reach(self, tails: Tails) -> np.ndarray:
         """The distance from the centre at which one more cell would be wild."""

@@ -115,12 +115,12 @@ KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows
     FOR(j, state.rows)
         REQUIRE(state.at[j] < INFINITY, "The starting point lies outside the prior's support.");
     SCRATCH;
-    double *memory = NEW(double, 12 * d);
+    double *memory = NEW(double, 13 * d + 2);
     Conditional c = {0};
     if (rows.n) c = new_conditional(scratch, d, rows.h > 0);
     if (scratch->failed) return NO_MEMORY;
     double *ones = memory + 3 * d, *u = memory + 4 * d, *latent = memory + 5 * d,
-           *work = memory + 7 * d;
+           *work = memory + 9 * d;
     double *log_excess_tau = state.at + 2, *log_depth = state.at + 2 + d;
     Node node = {.d = d,
                  .dim = (Index)state.at[1],
@@ -141,8 +141,8 @@ KERNEL geode_sweeps(Random rng, GeodePrior prior, Pooled pooled, Statistics rows
         if (j < node.dim && rows.n) node.log_u[j] = -exp(log_depth[j]) / node.shape[j];
     }
     if (rows.n) effective_u(&node, u);
-    Totals normal = {0, 0, 0, memory + 10 * d};
-    Weighted heavy = {{0, 0, 0, memory + 11 * d}, 0, 0, 1};
+    Totals normal = {0, 0, 0, memory + 7 * d};
+    Weighted heavy = {{0, 0, 0, memory + 8 * d}, 0, 0, 1};
     Index each = smaller(rows.n, (Index)ceil(share * rows.n)), next = 0;
     if (each < rows.n) next = (Index)(uniform(rng) * rows.n);
     FOR(sweep, trace.rows) {

@@ -97,72 +97,90 @@ static double collapsed(const Node *node, const Totals *totals, Index dim, const
     return logp;
 }
 
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+/* Running sums over the axes of their squares, and of the logarithms of those: d + 1 of each. */
+typedef struct {
+    double *squares, *logs;
+} Spectrum;
+
+/* The noise variance of greatest likelihood when `dim` axes each take their own variance. */
+INLINE double likeliest_noise(const Node *node, const Totals *totals, Spectrum below, Index dim) {
+    double rest = totals->residual + below.squares[node->d] - below.squares[dim];
+    return (2 * node->noise_scale + rest) / (totals->entries - totals->rows * dim);
 }
 
-/* The log prior of the deltas in shape[first:last], on the log scale. */
-static double delta_prior(const Node *node, const double *shape, Index first, Index last) {
-    double below = first ? shape[first - 1] - 1 : 1, logp = log((shape[last - 1] - 1) / below);
-    for (Index j = first; j < last; below = shape[j++] - 1)
-        logp -= node->tau_rate * ((shape[j] - 1) / below - 1);
-    return logp + (last - first) * log(node->tau_rate);
+/* One side of a jump: a dimension, with its noise variance, taus and shapes. */
+typedef struct {
+    Index dim;
+    double sigma2, *tau, *shape;
+    double rough; /* Laplace's approximation to `collapsed`, up to a constant. */
+    double pull;  /* How fast the log posterior falls as the first tau rises. */
+} Side;
+
+static void weigh_side(Side *side, const Node *node, const Totals *totals, Spectrum below) {
+    Index dim = side->dim;
+    double n = totals->rows, log_noise = log(n * side->sigma2), prior = 0, pull = 0, delta = 1;
+    LogSum normalisers = EMPTY_LOG_SUM;
+    FOR(j, dim) {
+        delta = fmin(delta * side->tau[j], MAX_DELTA), side->shape[j] = 1 + delta;
+        double log_u = fmin(log_noise - (below.logs[j + 1] - below.logs[j]), 0);
+        prior += side->shape[j] * log_u, pull -= delta * log_u + delta / (delta + 0.4);
+        add_log(&normalisers, delta + 0.4 + 0.6 / side->shape[j]);
+    }
+    double free = totals->entries - n * dim;
+    double profile = -0.5 * (n * (below.logs[dim] - dim * log(n)) +
+                             free * log(likeliest_noise(node, totals, below, dim)));
+    side->rough = profile + prior + log_total(normalisers) - 0.5 * dim * log(n / (4 * M_PI)) +
+                  node->log_dim_prior[dim];
+    side->pull = node->tau_rate + fmax(pull, 1);
 }
 
-/* Shapes for dimension `to`: the deltas just below the last one gain or lose members at random,
- * which keeps their profile. Returns the log ratio of priors and proposals. */
-static double respace(Random rng, const Node *node, Index first, Index to, double *shape) {
-    Index from = node->dim, filled = first;
-    double bottom = first ? node->shape[first - 1] - 1 : 1;
-    double range = log((node->shape[from - 1] - 1) / bottom);
-    copy(shape, node->shape, from);
-    if (to > from) {
-        for (Index j = from; j < to; j++) shape[j] = 1 + bottom * exp(range * uniform(rng));
-        qsort(shape + first, to - first, sizeof(double), ascending);
-    } else
-        for (Index j = first; j < from; j++)
-            if (j == from - 1 || uniform(rng) * (from - 1 - j) < to - 1 - filled)
-                shape[filled++] = shape[j];
-    return (to - from) * log(range) + lgamma(from - first) - lgamma(to - first) +
-           delta_prior(node, shape, first, to) - delta_prior(node, node->shape, first, from);
-}
+/* Jumps over several axes. Real spectra are ragged, and single steps get stuck between their peaks.
+ *
+ * sigma2 moves with its estimate. A tau is the larger the nearer it is to the last axis, so the taus
+ * keep their distance from that end: going up adds some before the first, from close to their
+ * conditional, and going down drops the first ones.
+ *
+ * Most proposals are hopeless, so each must first pass on its rough odds, and the exact test then
+ * makes up for that (delayed acceptance, Christen and Fox 2005). `work` holds 4 d + 2 numbers. */
+static void jump_dimension(Random rng, Node *node, const Totals *totals, double *work) {
+    Index d = node->d;
+    Spectrum below = {work, work + d + 1};
+    below.squares[0] = below.logs[0] = 0;
+    FOR(j, d) {
+        below.squares[j + 1] = below.squares[j] + totals->squares[j];
+        below.logs[j + 1] = below.logs[j] + log(totals->squares[j] + 1e-300);
+    }
+    Side now = {node->dim, node->sigma2, node->tau, node->shape, NAN};
+    Side next = {.tau = work + 2 * d + 2, .shape = work + 3 * d + 2};
+    double exact = NAN; /* Of `now`. */
+    FOR(attempt, 1 + d / 16) {
+        Index size = (Index)(2 * pow(2 + d / 8.0, uniform(rng))), up = uniform(rng) < 0.5;
+        next.dim = now.dim + (up ? size : -size);
+        Index low = smaller(now.dim, next.dim), high = low + size;
+        if (low < 1 || high > d || totals->entries <= totals->rows * high || totals->rows <= 2)
+            continue;
+        if (isnan(now.rough)) weigh_side(&now, node, totals, below);
+        next.sigma2 = now.sigma2 * likeliest_noise(node, totals, below, next.dim) /
+                      likeliest_noise(node, totals, below, now.dim);
+        copy(next.tau + (up ? size : 0), now.tau + (up ? 0 : size), low);
+        if (up) FOR(j, size) next.tau[j] = 1 + random_standard_exponential(rng) / now.pull;
+        weigh_side(&next, node, totals, below);
 
-/* Jumps over several axes, taking sigma2 along. Real spectra are ragged, and single steps get
- * stuck between their peaks. A jump must pass a cheap approximation first (delayed acceptance). */
-static void jump_dimension(Random rng, Node *node, const Totals *totals, double *shape) {
-    double n = totals->rows, price = 0.5 * log(n) + 0.5;
-    FOR(attempt, 1 + node->d / 48) {
-        Index size = 2 + (Index)(uniform(rng) * (2 + node->d / 6.0)), from = node->dim;
-        Index to = from + (uniform(rng) < 0.5 ? size : -size), low = smaller(from, to);
-        if (low < 1 || to > node->d || !(totals->entries > n * (low + size) && n > 2)) continue;
-        double free_low = totals->entries - n * low, free_high = free_low - n * size;
-        double rest = 2 * node->noise_scale + totals->residual +
-                      sum(totals->squares + low + size, node->d - low - size);
-        double noise_high = rest / free_high,
-               noise_low = (rest + sum(totals->squares + low, size)) / free_low;
-        LogSum variances = EMPTY_LOG_SUM;
-        FOR(j, size) add_log(&variances, totals->squares[low + j] / (n * noise_low) + 1e-3);
-        double rough = -0.5 * (n * log_total(variances) + free_high * log(noise_high / noise_low)) -
-                       price * size + node->log_dim_prior[low + size] - node->log_dim_prior[low];
-        double sigma2 =
-            node->sigma2 * (to > from ? noise_high / noise_low : noise_low / noise_high);
-        Index first = larger(0, low - size - 8);
-        if (first) /* Less noise lowers every u, which their prior resists. */
-            rough +=
-                (sum(node->shape, first) + (low - first) * node->shape[first - 1] - 0.3 * low) *
-                log(noise_high / noise_low);
-        if (to < from) rough = -rough;
-        double spacing = respace(rng, node, first, to, shape);
-        rough = copysign(fmax(fabs(rough + spacing) - 4 - 0.5 * size, 0), rough + spacing);
+        /* The extra taus' prior, over their proposal from the smaller side. */
+        double pull = up ? now.pull : next.pull, excess = sum(up ? next.tau : now.tau, size) - size;
+        double extra = size * log(node->tau_rate / pull) + (pull - node->tau_rate) * excess;
+        if (!up) extra = -extra;
+
+        /* The rough odds are drawn towards even, so that their error refuses no good jump. */
+        double rough = next.rough - now.rough + extra;
+        rough = copysign(fmax(fabs(rough) - 2 - 0.1 * size, 0), rough);
         if (!accept(rng, rough)) continue;
-        double exact = collapsed(node, totals, to, shape, sigma2) -
-                       collapsed(node, totals, from, node->shape, node->sigma2);
-        if (!accept(rng, exact + spacing - rough)) continue;
-        node->dim = to, node->sigma2 = sigma2;
-        for (Index j = first; j < to; j++) {
-            node->shape[j] = shape[j];
-            node->tau[j] = (shape[j] - 1) / (j ? shape[j - 1] - 1 : 1);
-        }
+        if (isnan(exact)) exact = collapsed(node, totals, now.dim, now.shape, now.sigma2);
+        double proposed = collapsed(node, totals, next.dim, next.shape, next.sigma2);
+        if (!accept(rng, proposed - exact + extra - rough)) continue;
+        copy(now.tau, next.tau, next.dim), copy(now.shape, next.shape, next.dim);
+        now = (Side){next.dim, next.sigma2, now.tau, now.shape, next.rough, next.pull};
+        node->dim = now.dim, node->sigma2 = now.sigma2, exact = proposed;
     }
 }
 
