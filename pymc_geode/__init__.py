@@ -21,6 +21,7 @@ from pymc_geode.multiscale.step import MultiscaleGibbs
 from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.own_models import as_fit
 from pymc_geode.plots import (
+    plot_calibration,
     plot_dimension,
     plot_embedding,
     plot_factors,
@@ -59,6 +60,7 @@ __all__ = [
     "geode_prior",
     "load",
     "multiscale_prior",
+    "plot_calibration",
     "plot_dimension",
     "plot_embedding",
     "plot_factors",

@@ -67,7 +67,7 @@ class Basis:
     folds : ndarray of shape (N,)
         Each training row's fold: all 0 without cross-fitting, and -1 for a row with no data.
     replication : ndarray of shape (d,)
-        The share of each axis's variance above the noise that it keeps on held-out rows.
+        The share of each axis that is not sampling error, by the jackknife over the folds.
     wild : Cells
         The ``rows``, ``columns`` and ``values`` of the training cells that were set aside.
     effects : ndarray of shape (D, q)

@@ -8,79 +8,85 @@ from scipy import sparse
 from scipy.special import ndtr, ndtri, stdtr
 
 from pymc_geode.density.basis import Basis
+from pymc_geode.density.cells import locate
 from pymc_geode.density.crossfit import kept_columns
-from pymc_geode.density.statistics import Projection
+from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.density.wild import FALSE_ALARMS, VOID
 from pymc_geode.results.calibration import HeldOut
 from pymc_geode.tables.alignment import listed
+from pymc_geode.tables.blocks import long_axis
 
 CHECKED_CELLS, CHECKED_ROWS = 3000, 300
 HIDDEN_SHARE = 0.1  # Of a row at a time.
 
 # For rows with gaps: their log densities, and each gap's mixture as weights, means and variances.
 type Predictor = Callable[[Projection], tuple[np.ndarray, Sequence[np.ndarray]]]
+type Joiner = Callable[[Sequence[Projection]], list[list[Projection]]]
 
 
 def _concealed(
-    rows: Projection, at: np.ndarray, values: np.ndarray, logs: np.ndarray
-) -> Projection:
-    """With more gaps: the cells of ``values`` that aren't NaN, in the columns ``rows.columns[at]``.
+    rows: Projection, values: sparse.csr_array, scales: np.ndarray
+) -> tuple[Projection, np.ndarray]:
+    """With more gaps, at the cells of ``values``. Also each gap's scaled value, NaN for the old ones."""
 
-    The values are scaled, and ``logs`` has the logarithms of those columns' scales.
-    """
-    hidden = ~np.isnan(values)
-    deviations = np.where(hidden, values - rows.mean[at], 0)
-    row, column = np.nonzero(hidden)
-    more = sparse.csr_array((hidden[hidden], (row, at[column])), shape=rows.gaps.shape)
-    return replace(
+    def matrix(data: np.ndarray) -> sparse.csr_array:
+        return sparse.csr_array((data, values.indices, values.indptr), values.shape)
+
+    scales = scales[rows.columns[values.indices]]
+    deviations = values.data / scales - rows.mean[values.indices]
+    order = matrix(np.arange(1, values.nnz + 1)) - rows.gaps.astype(int)
+    hidden = replace(
         rows,
-        entries=rows.entries - hidden.sum(axis=1),
-        length=np.maximum(rows.length - np.square(deviations).sum(axis=1), 0),
-        scores=rows.scores - deviations @ rows.axes[at],
-        offset=rows.offset + hidden @ logs,
-        gaps=rows.gaps + more,
+        entries=rows.entries - np.diff(values.indptr),
+        length=np.maximum(rows.length - matrix(deviations**2).sum(axis=1), 0),
+        scores=rows.scores - matrix(deviations) @ rows.axes,
+        offset=rows.offset + matrix(np.log(scales)).sum(axis=1),
+        gaps=order.astype(bool),
     )
+    return hidden, np.append(values.data / scales, [np.nan, np.nan])[order.data - 1]
 
 
-def _hidings(basis: Basis) -> Iterator[tuple[Projection, np.ndarray]]:
-    """Training rows with some more cells hidden, and each gap's scaled value, or NaN."""
+def _checked_rows(basis: Basis, rng: np.random.Generator) -> np.ndarray:
+    """Fewer if they have many gaps already, since those are predicted too."""
+    usable, d = np.flatnonzero(basis.folds >= 0), basis.max_dim
+    cost = (basis.table.scan.gaps.nnz / len(usable) + 1) * (d + 16) ** 2
+    return np.sort(rng.permutation(usable)[: int(np.clip(3e8 / cost, 32, CHECKED_ROWS))])
+
+
+def _hidings(basis: Basis, joined: Joiner) -> Iterator[tuple[Projection, np.ndarray]]:
+    """Training rows, perhaps several times each, with some more of their cells concealed."""
     rng, table, columns = np.random.default_rng(0), basis.table, kept_columns(basis.varying)
-    columns = columns[basis.varying[columns]]
-    rows = np.sort(rng.permutation(np.flatnonzero(basis.folds >= 0))[:CHECKED_ROWS])
-    values = np.asarray(
-        table.values[:, columns][rows]
-        if len(table.columns) > len(table.rows)
-        else table.values[rows, :][:, columns],
-        dtype=float,
-    )
-    values = values - basis.covariates.values[rows] @ basis.effects[columns].T
-    values /= (scale := basis.noise.scale[columns])
+    columns, rows = columns[basis.varying[columns]], _checked_rows(basis, rng)
+    parts = [part for part in basis.views(table, aside=True) if part.fold != ALL_ROWS]
+    if not all(np.isin(columns, part.columns).all() for part in parts):
+        return  # Format 1 did not keep the folds' axes there.
+    wide = long_axis(table.values)
+    values = table.values[:, columns][rows] if wide else table.values[rows, :][:, columns]
+    values = np.asarray(values, float) - basis.covariates.values[rows] @ basis.effects[columns].T
     wanted = min(-(-CHECKED_CELLS // len(rows)), len(columns))
     each = int(np.clip(HIDDEN_SHARE * basis.varying.sum(), 1, wanted))
-    turn = rng.permuted(np.tile(np.arange(len(columns)), (len(rows), 1)), axis=1)
-    turns = np.arange(-(-wanted // each))
-    for part in basis.views(table, aside=True):
-        chosen = np.flatnonzero(np.isin(part.rows, rows))
-        # A fit that was saved without these columns is checked where it can be.
-        kept = np.flatnonzero(np.isin(columns, part.columns))
-        if not len(chosen) or not len(kept):
+    turns = -(-wanted // each)
+    turn = rng.permuted(np.tile(np.arange(len(columns)) // each, (len(rows), 1)), axis=1)
+    for group in joined(parts):
+        whole, first = Projection.join(group), starts([len(part.columns) for part in group])
+        at = np.array(
+            [start + np.searchsorted(p.columns, columns) for p, start in zip(group, first)]
+        )
+        member = np.repeat(np.arange(len(group)), [len(part.rows) for part in group])
+        if not len(chosen := np.flatnonzero(np.isin(whole.rows, rows))):
             continue
-        at, own = (
-            np.searchsorted(part.columns, columns[kept]),
-            np.searchsorted(rows, part.rows[chosen]),
+        copy, chosen = np.repeat(np.arange(turns), len(chosen)), np.tile(chosen, turns)
+        whole = whole.take(chosen, trim=False)
+        own = np.searchsorted(rows, whole.rows)
+        row, column = np.nonzero(turn[own] == copy[:, None])
+        position = at[member[chosen][row], column]
+        seen = ~locate(whole.gaps.nonzero(), (row, position), first[-1])[0]
+        cells = (
+            values[own[row], column][seen],
+            position[seen],
+            starts(np.bincount(row[seen], minlength=len(own))),
         )
-        part = part.take(np.tile(chosen, len(turns)), trim=False)
-        hide = (turn[own][:, kept] // each == turns[:, None, None]).reshape(-1, len(kept))
-        hide &= ~part.gaps[:, at].toarray()
-        hidden = np.where(hide, np.tile(values[own][:, kept], (len(turns), 1)), np.nan)
-        part = _concealed(part, at, hidden, np.log(scale[kept]))
-        slot = np.full(len(part.columns), len(at))
-        slot[at] = np.arange(len(at))
-        row = np.repeat(np.arange(len(hidden)), np.diff(part.gaps.indptr))
-        yield (
-            part,
-            np.pad(hidden, [(0, 0), (0, 1)], constant_values=np.nan)[row, slot[part.gaps.indices]],
-        )
+        yield _concealed(whole, sparse.csr_array(cells, whole.gaps.shape), basis.noise.scale)
 
 
 def _as_if_unseen(z: np.ndarray, dof: np.ndarray) -> np.ndarray:
@@ -89,10 +95,10 @@ def _as_if_unseen(z: np.ndarray, dof: np.ndarray) -> np.ndarray:
     return z * np.sqrt((1 - share) / np.maximum(1 - share * z**2, share + 0.1))
 
 
-def held_out_cells(basis: Basis, predict: Predictor) -> HeldOut | None:
+def held_out_cells(basis: Basis, predict: Predictor, joined: Joiner) -> HeldOut | None:
     """A few thousand cells, each with its place in its predictive distribution."""
     found, noise = [], basis.noise
-    for part, values in _hidings(basis):
+    for part, values in _hidings(basis, joined):
         logp, (weight, mean, variance) = predict(part)
         known, sizes = ~np.isnan(values), np.diff(part.gaps.indptr)
         rows, columns = (positions[known] for positions in part.gap_cells)
@@ -112,11 +118,12 @@ def held_out_cells(basis: Basis, predict: Predictor) -> HeldOut | None:
 
 def wild_concerns(basis: Basis) -> list[str]:
     """The wild cells that were set aside, and the rows that are wild as a whole."""
-    found, wild, table = [], basis.wild, basis.table
+    found, wild, table = [], basis.wild, basis.data
     if len(wild):
         shown = "; ".join(
-            f"{value:.6g} in row {listed(table.rows[[row]])}, column {listed(table.columns[[column]])}"
-            for row, column, value in zip(wild.rows[:3], wild.columns, wild.values)
+            f"{float(np.asarray(table.values[row : row + 1, column : column + 1]).item()):.6g} "
+            f"in row {listed(table.rows[[row]])}, column {listed(table.columns[[column]])}"
+            for row, column in zip(wild.rows[:3], wild.columns)
         )
         more = f"; and {len(wild) - 3:,} more in basis.wild" if len(wild) > 3 else ""
         found.append(

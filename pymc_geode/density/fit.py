@@ -80,6 +80,10 @@ class DensityFit(Fit):
         dear = self._pooled[0].u.shape[1] > POOLED_ABOVE
         return self._chosen(COMPLETE_DRAWS), self._pooled if dear else self._chosen(GAP_DRAWS)
 
+    def _joined(self, parts: Sequence[Projection]) -> list[list[Projection]]:
+        """The folds' rows, in groups that can be predicted together."""
+        return [[part] for part in parts]
+
     def _chunks(self, rows: Projection, draws: int) -> list[Projection]:
         return rows.chunks(draws)
 
@@ -98,7 +102,7 @@ class DensityFit(Fit):
     ) -> Iterator[tuple[Projection, T]]:
         """Run ``work`` on chunks of rows, each with the draws that suit it."""
         tasks = []
-        for part in parts:
+        for part in map(Projection.join, self._joined(parts)):
             gappy = np.diff(part.gaps.indptr) > 0
             for kind in (True,) if only_gaps else (False, True):
                 if (gappy == kind).any():
@@ -201,13 +205,12 @@ class DensityFit(Fit):
         (rows, columns), basis = request.gaps, self.basis
         found = np.zeros((count, len(rows)))
         for part, values in self._over_rows(request.parts, work, nodes, only_gaps=True):
-            cells = part.gap_cells  # These include any wild cells, which keep their values.
-            if part.gaps.nnz == len(
-                at := ragged_positions(request.table.scan.gaps.indptr, part.rows)
-            ):
+            at = ragged_positions(request.table.scan.gaps.indptr, part.rows)
+            if part.gaps.nnz == len(at):
                 found[:, at] = values
-            else:
-                real, within = locate((rows[at], columns[at]), cells, len(basis.mean))
+            else:  # The others are wild cells, which keep their values.
+                at.sort()
+                real, within = locate((rows[at], columns[at]), part.gap_cells, len(basis.mean))
                 found[:, at[within]] = values[:, real]
         found *= basis.noise.scale[columns]
         for covariate, effect in zip(request.covariates.T, basis.effects.T):
@@ -243,9 +246,8 @@ class DensityFit(Fit):
             seed = int(rng.integers(2**62))
 
             def work(part: Projection, nodes: Nodes, seed: int = seed) -> np.ndarray:
-                return self._draw_gaps(np.random.default_rng([seed, part.rows[0]]), part, nodes)[
-                    None
-                ]
+                own = np.random.default_rng([seed, part.rows[0]])
+                return self._draw_gaps(own, part, nodes)[None]
 
             [fills] = self._at_gaps(request, work, [node.take(draw) for node in self._nodes], 1)
             yield errors(rng, fills, mean, sd) if errors else fills
@@ -472,11 +474,10 @@ class DensityFit(Fit):
 
     def _held_out(self) -> HeldOut | None:
         def predict(rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
-            return self._log_densities(rows, self._pooled)[0], self._gap_mixtures(
-                rows, self._pooled
-            )
+            nodes = self._pooled
+            return self._log_densities(rows, nodes)[0], self._gap_mixtures(rows, nodes)
 
-        return held_out_cells(self.basis, predict) if self.basis.cross_fit else None
+        return held_out_cells(self.basis, predict, self._joined) if self.basis.cross_fit else None
 
     @cached_property
     def _signs_of_a_limit(self) -> list[str]:

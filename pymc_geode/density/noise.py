@@ -72,12 +72,23 @@ def predictive_variance(variance: np.ndarray, dof: np.ndarray, leverage: np.ndar
     return variance * (1 + leverage) / (1 - 2 / np.maximum(dof, LEAST_NU))
 
 
-def relative_scales(variance: np.ndarray, varying: np.ndarray) -> tuple[np.ndarray, float]:
-    """Scales of geometric mean 1 over the varying columns, and the variance that 1 stands for."""
-    logs = np.log(variance)
-    centre = logs[varying].mean()
-    scale = np.exp((logs - centre) / 2) if np.ptp(logs) > 1e-9 else np.ones(len(logs))
-    return scale, float(np.exp(centre))
+def geometric_mean(values: np.ndarray) -> float:
+    """Of positive values."""
+    return float(np.exp(np.log(values).mean()))
+
+
+def relative_scales(
+    variance: np.ndarray, dof: np.ndarray, leverage: np.ndarray, varying: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Scales of geometric mean 1 over the varying columns, and the variance that 1 stands for.
+
+    A column that never varied is given the others' typical noise.
+    """
+    variance = np.where(varying, variance, geometric_mean(variance[varying]))
+    variance = predictive_variance(variance, dof, leverage)
+    unit = geometric_mean(variance[varying])
+    scale = np.sqrt(variance / unit)
+    return scale if np.ptp(scale) > 1e-9 else np.ones(len(scale)), unit
 
 
 def learn_nu(rows: Statistics) -> float:

@@ -20,7 +20,9 @@ from pymc_geode.density.wild import (
     Bulk,
     Tails,
     in_ordinary_rows,
+    kurtosis,
     lopsided_columns,
+    spiky_share,
     unexplained,
 )
 
@@ -29,6 +31,7 @@ MAX_GAPPY_RANK = 64  # Each row and column with gaps costs the cube of the rank.
 SETTLED = 0.01  # Stop once a round moves the fills' squares by this share of the noise.
 LEAST_NOISE = 1e-12  # Of a column's variance: below this there is only rounding.
 LEAST_OWN_NOISE = 0.05  # Of the usual share of noise, in a column that mostly predicts itself.
+EFFECT_VARIANCE = 10.0  # The prior's, for a standardised covariate, in units of the noise.
 VAGUE = 1e-10  # The least penalty.
 EQUAL = Pool(np.inf, 1.0)
 
@@ -37,6 +40,16 @@ def noise_shares(squares: np.ndarray, rows: float, columns: float) -> tuple[np.n
     """The noise in some factors' scores, and in their loadings, as shares of their signal."""
     signal = np.maximum(squares - rows - columns, np.sqrt(rows * columns))
     return np.maximum(rows / signal, VAGUE), np.maximum(columns / signal, VAGUE)
+
+
+def fixed_penalties(rows: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """A Ridge's prior and blur for the mean and the covariates.
+
+    A column with gaps may not show a covariate's effect, so that has a prior, which fades as the
+    gaps grow few.
+    """
+    weak = (np.arange(count) > 0) / (rows * EFFECT_VARIANCE)
+    return weak + VAGUE, -weak
 
 
 def most_factors(rows: float, columns: int) -> int:
@@ -72,8 +85,9 @@ class Factors:
     def of_columns(self) -> Ridge:
         """Regresses a column on the fixed effects and the scores."""
         blur, prior = self._noise
-        vague = np.full(self.fixed.shape[1], VAGUE)
-        return Ridge(np.hstack([self.fixed, self.left]), np.r_[vague, prior], np.r_[vague, blur])
+        fixed_prior, fixed_blur = fixed_penalties(*self.fixed.shape)
+        design = np.hstack([self.fixed, self.left])
+        return Ridge(design, np.append(fixed_prior, prior), np.append(fixed_blur, blur))
 
     def rescored(self, gappy: np.ndarray) -> "Factors":
         """With scores from each row's observed entries. ``gappy`` has no fixed effects."""
@@ -129,6 +143,7 @@ class Pilot:
     offset: np.ndarray  # (c,)
     variance: np.ndarray  # (c,) of the whole column
     adaptive: bool
+    kurtosis: np.ndarray  # (c,)
     copies: float
     max_rank: int
     filled: np.ndarray
@@ -156,7 +171,7 @@ class Pilot:
     def _decomposed(self, wanted: int, most: int) -> Factors:
         """At most ``most`` factors, looking first among ``wanted``."""
         n, matrix = len(self.values), self.standard(self.filled)
-        fixed = orthonormal(self.design * np.sqrt(self.weights)[:, None])
+        fixed = np.linalg.qr(self.design * np.sqrt(self.weights)[:, None])[0]
         effects = fixed.T @ matrix
         subtract_product(matrix, fixed, effects)
         rows, columns = n / self.copies - fixed.shape[1], np.count_nonzero(self.variance)
@@ -194,6 +209,10 @@ class Pilot:
             self.variance,
             equal=not self.adaptive,
         )
+        if self.adaptive:
+            noise = np.maximum(
+                noise, self.variance * spiky_share(self.kurtosis, fit.observed / self.copies)
+            )
         found = replace(self, noise=noise, dof=dof, column_pool=column_pool)
         if self.adaptive:
             # Each row's distance from what the others predict, under the new noise variances.
@@ -241,18 +260,15 @@ class Pilot:
         return replace(self, **kept).round(self.factors.rank, rescale=False)
 
 
-def orthonormal(columns: np.ndarray) -> np.ndarray:
-    """A basis of the columns' span."""
-    left, roots, _ = np.linalg.svd(columns, full_matrices=False)
-    return left[:, roots > 1e-9 * roots[0]]
-
-
-def _weighted_moments(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean, and its variance with the entries times their weights' roots."""
-    _, _, least, greatest = summary = kernels.density.summarise_columns(values)
+def _weighted_moments(
+    values: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's mean, and its variance and kurtosis with entries times their weights' roots."""
+    count, _, least, greatest = kernels.density.summarise_columns(values)
     mean = np.where(least == greatest, least, weighted_mean(values, weights))
-    squares = kernels.density.column_powers(values - mean, np.sqrt(weights)).second
-    return mean, squares / np.maximum(summary[0] - 1, 1)
+    unit = np.where(greatest > least, greatest - least, 1)
+    second, fourth = kernels.density.column_powers((values - mean) / unit, np.sqrt(weights))
+    return mean, second * unit**2 / np.maximum(count - 1, 1), kurtosis(second, fourth, count)
 
 
 def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -273,17 +289,17 @@ def _start(
     ``tame`` is ``values`` with every far cell drawn in, even those of wild rows.
     """
     weights = np.ones(len(values))
-    mean, variance = _weighted_moments(tame, weights)
+    mean, variance, spikes = _weighted_moments(tame, weights)
     counts = np.count_nonzero(values == values, axis=0) - 1.0
     if adaptive and variance.any():
         squares = np.square((values - mean) / np.sqrt(np.where(variance > 0, variance, np.inf)))
         size = np.nansum(squares, axis=1) / np.maximum((squares == squares).sum(axis=1), 1)
         weights /= np.maximum(size / max(VOID * np.median(size), 1), 1)
-        mean, variance = _weighted_moments(values, weights)
+        mean, variance, spikes = _weighted_moments(values, weights)
     noise = column_noise(variance * counts, counts, 0 * counts, variance, equal=not adaptive)[0]
     centred = values - mean
     filled = np.nan_to_num(centred) if counts.min() < len(values) - 1 else centred
-    known = {"filled": filled, "noise": noise, "weights": weights} | settings
+    known = {"kurtosis": spikes, "filled": filled, "noise": noise, "weights": weights} | settings
     return Pilot(centred, design, mean, variance, adaptive, **known)  # type: ignore[arg-type]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import betaln, digamma, expit, gammaln
+from scipy.special import betaln, expit, gammaln
 
 LEAST_DOF, MAX_DOF_RATIO = 0.05, 20
 LOG_SPAN = 60.0  # A variance that stands apart is uniform over this range of its logarithm.
@@ -22,12 +22,6 @@ class Pool:
     dof: float  # Infinite if the variances are equal.
     centre: float
     apart: float = 0.0  # The prior probability that a variance has nothing to do with the rest.
-
-    @property
-    def typical(self) -> float:
-        """The geometric mean of the variances."""
-        half = self.dof / 2
-        return self.centre * (1.0 if np.isinf(half) else float(half * np.exp(-digamma(half))))
 
     def log_density(self, squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
         """Of the logarithm of each sum of ``counts`` squares."""

@@ -122,6 +122,24 @@ class Projection:
             taken |= {name: getattr(self, name)[columns] for name in ("mean", "axes", "columns")}
         return replace(self, **taken)
 
+    @staticmethod
+    def join(parts: Sequence["Projection"]) -> "Projection":
+        """Rows on several subspaces, end to end, each with its own copy of the columns.
+
+        That serves a model whose parameters mean the same on all of them.
+        """
+        if len(parts) == 1:
+            return parts[0]
+        names = "rows", "entries", "length", "scores", "mean", "axes", "columns", "offset"
+        joined = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        first = starts([len(part.columns) for part in parts])
+        indices = np.concatenate([part.gaps.indices + at for part, at in zip(parts, first)])
+        indptr = starts(np.concatenate([np.diff(part.gaps.indptr) for part in parts]))
+        gaps = sparse.csr_array(
+            (np.ones(len(indices), bool), indices, indptr), (len(indptr) - 1, first[-1])
+        )
+        return replace(parts[0], gaps=gaps, **joined)
+
     def leading(self, n_axes: int) -> "Projection":
         """On the first axes alone."""
         axes = np.ascontiguousarray(self.axes[:, :n_axes])

@@ -9,7 +9,7 @@ from scipy import sparse
 from pymc_geode import kernels
 from pymc_geode.density.cells import Cells, far_cells
 from pymc_geode.density.eigen import leading_eigen
-from pymc_geode.density.noise import Noise, predictive_variance, relative_scales
+from pymc_geode.density.noise import Noise, geometric_mean, relative_scales
 from pymc_geode.density.pilot import (
     MAX_GAPPY_RANK,
     MAX_ROUNDS,
@@ -25,7 +25,7 @@ from pymc_geode.density.regression import Ridge
 from pymc_geode.density.routes import Prepared, Tall
 from pymc_geode.density.statistics import ALL_ROWS
 from pymc_geode.density.survey import Sample, Survey, blanked
-from pymc_geode.density.wild import VOID, Bulk
+from pymc_geode.density.wild import VOID, Bulk, spiky_share
 from pymc_geode.tables.blocks import Result, over_blocks
 from pymc_geode.tables.inputs import Table
 
@@ -132,7 +132,8 @@ def _far_and_wild(table: Table, pilot: Pilot) -> tuple[Cells, np.ndarray]:
     """The cells beyond the first void past the pilot's ordinary cells, and each column's reach."""
     ordinary = pilot.values[~pilot.wild_rows] if pilot.wild_rows.any() else pilot.values
     count, _, least, greatest = kernels.density.summarise_columns(ordinary)
-    bulk = Bulk(pilot.offset, np.maximum(-least, greatest).clip(0), np.sqrt(pilot.variance), count)
+    edge = np.maximum(-least, greatest).clip(0)
+    bulk = Bulk.from_moments(pilot.offset, edge, pilot.variance, pilot.kurtosis, count)
     reach = bulk.reach(pilot.tails)
     far = far_cells(table, pilot.offset, reach / VOID)
     distance = np.abs(far.values - pilot.offset[far.columns])
@@ -160,10 +161,10 @@ def _leverage(counts: np.ndarray, fixed: int, precisions: np.ndarray) -> np.ndar
 
 def _refined(
     scatter: np.ndarray, pilot: Pilot, counts: np.ndarray, n: float
-) -> tuple[np.ndarray, np.ndarray, Pool, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pilot's rounds, carried on with the scatter matrix of n independent rows.
 
-    Returns the noise variances, their degrees of freedom, their pool, and the factors' squares.
+    Returns the noise variances, their degrees of freedom, and the factors' squares.
     """
     fixed, variance = pilot.design.shape[1], np.maximum(scatter.diagonal(), 0) / n
     variance, width = variance * (counts > 1), np.count_nonzero(counts > 1)
@@ -172,6 +173,7 @@ def _refined(
         pilot.factors.rank,
     )
     most = most_factors(n - fixed, width)
+    least = variance * np.where(pilot.variance > 0, spiky_share(pilot.kurtosis, counts), 1)
     for _ in range(MAX_ROUNDS):
         standard = scatter / np.sqrt(noise) / np.sqrt(noise)[:, None]
         squares, axes = leading_eigen(standard, max(1, min(rank + rank // 2 + 8, most)))
@@ -183,13 +185,14 @@ def _refined(
         )
         dof = np.maximum(counts - fixed - kept.sum() * counts / n, 0)
         residual *= noise * dof / max(n - fixed - kept.sum(), 1)
-        previous, (noise, dof, pool) = (
+        previous, (noise, dof, _) = (
             noise,
             column_noise(residual, dof, shares @ kept, variance, equal=False),
         )
+        noise = np.maximum(noise, least)
         if rank <= before and np.square(np.log(noise / previous)).mean() < 0.5 / n:
             break
-    return np.where(variance > 0, noise, pool.typical), dof, pool, squares[:rank]
+    return noise, dof, squares[:rank]
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,19 +223,17 @@ class TallSurvey(Survey):
         route, n = Tall(data, folds), np.count_nonzero(weights) / pilot.copies
         counts = np.where(scan.spread > 0, np.maximum(scan.count / pilot.copies, 1.5), 1)
         if data.stored:
-            variance, dof, _, squares = _refined(
+            variance, dof, squares = _refined(
                 route.scatter(ALL_ROWS) / pilot.copies, pilot, counts, n
             )
         else:  # A column that is constant in the pilot gets the least variance that it can have.
-            variance = np.where(
-                scan.spread > 0, scan.spread**2 / scan.count, pilot.column_pool.typical
-            )
-            variance, dof = np.where(pilot.variance > 0, pilot.noise, variance), pilot.dof
+            variance = np.where(pilot.variance > 0, pilot.noise, scan.spread**2 / scan.count)
+            dof = pilot.dof
             squares = pilot.factors.squares * n / len(pilot.values)
         precisions = n * noise_shares(squares, n, len(counts))[1]
         leverage = _leverage(scan.count / pilot.copies, design.shape[1], precisions)
-        scale, _ = relative_scales(predictive_variance(variance, dof, leverage), scan.spread > 0)
-        level = relative_scales(variance, scan.spread > 0)[1]
+        scale, _ = relative_scales(variance, dof, leverage, scan.spread > 0)
+        level = geometric_mean(variance[scan.spread > 0])
         data = replace(data, scale=scale, sums=route.sums)
         return cls(data, Noise(scale, np.inf, dof, reach), wild, sample, model, level)
 

@@ -15,8 +15,9 @@ from pymc_geode.density.pilot import LEAST_NOISE, Pilot, residual_dof, weighted_
 from pymc_geode.density.pooling import Pool
 from pymc_geode.density.regression import Regressed, Ridge, subtract_product
 from pymc_geode.density.routes import Prepared
+from pymc_geode.density.statistics import squared_lengths
 from pymc_geode.density.survey import Sample, Survey, blanked
-from pymc_geode.density.wild import Bulk, Tails, lopsided, unexplained
+from pymc_geode.density.wild import USUAL_KURTOSIS, Bulk, Tails, kurtosis, spiky_share, unexplained
 from pymc_geode.tables.blocks import Result, over_blocks
 from pymc_geode.tables.inputs import Table
 
@@ -29,10 +30,11 @@ class Columns(NamedTuple):
     """A block of c columns, regressed on the scores of n rows."""
 
     offset: np.ndarray  # (c,)
+    variance: np.ndarray  # (c,) this and all below are of the rows times their weights' roots
+    kurtosis: np.ndarray
     fit: Regressed
-    residual: np.ndarray  # (n, c) times the weights' roots, and 0 at gaps
-    second: np.ndarray  # (c,) its sum of squares
-    fourth: np.ndarray
+    residual: np.ndarray  # (n, c) 0 at gaps
+    squares: np.ndarray  # (c,) the residuals' sums of squares
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +65,18 @@ class Scores:
         residual = np.subtract(values, offset, dtype=float, order="C")
         if (self.weights != 1).any():
             residual *= np.sqrt(self.weights)[:, None]
-        fit = self.ridge.fit(residual)
+        # In units of the usual noise, so that fourth powers stay in range.
+        unit = np.full(len(values), self.pool.centre**-0.5)
+        second, fourth = kernels.density.column_powers(residual, unit)
+        fit, total = self.ridge.fit(residual), second * self.pool.centre
         subtract_product(residual, self.ridge.design, fit.coefficients)
-        if fit.observed.min() < len(values):
+        squares = total - (2 / self.ridge.kept - 1) @ np.square(fit.coefficients)
+        if gappy := fit.observed.min() < len(values):
             residual[np.isnan(residual)] = 0
-        return Columns(
-            offset, fit, residual, *kernels.density.column_powers(residual, np.ones(len(values)))
-        )
+        if gappy or (squares < 1e-6 * total).any():
+            squares = squared_lengths(residual.T)
+        spikes = kurtosis(second, fourth, fit.observed)
+        return Columns(offset, total / np.maximum(fit.observed, 1), spikes, fit, residual, squares)
 
     def fills(self, block: np.ndarray, found: Columns) -> sparse.csr_array:
         """(c, N). Rows outside the pilot get the offsets."""
@@ -87,32 +94,32 @@ class Scores:
         return fills
 
     def wild(self, values: np.ndarray, found: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """The wild cells' positions among the pilot's rows, and in the block."""
-        suspects = lopsided(found.second, found.fourth, found.fit.observed)
+        """The wild cells' rows, and their columns in the block."""
+        suspects = np.flatnonzero(found.kurtosis > USUAL_KURTOSIS)
         chosen = np.where(self.wild_rows[:, None], np.nan, values[:, suspects])
         bulk = Bulk.of(chosen, self.tails)
         far = bulk.beyond(chosen)
         kept = np.flatnonzero(far.any(axis=0))
         arguments = chosen[:, kept], far[:, kept], bulk.centre[kept], np.sqrt(self.weights)
         rows, columns = np.nonzero(unexplained(*arguments, self.ridge))
-        return rows, suspects[kept[columns]]
+        return np.flatnonzero(self.fitted)[rows], suspects[kept[columns]]
 
     def noise(self, found: Columns, own: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each column's whole variance, its noise variance, and that one's degrees of freedom."""
-        fit, shown = found.fit, np.maximum(1 - own, 1e-3)
-        total = (found.second + np.square(fit.coefficients).sum(axis=0)) / fit.observed
-        dof = residual_dof(fit, self.copies)
-        squares = np.maximum(found.second / self.copies, LEAST_NOISE * total * dof)
-        variance, dof = self.pool.posterior(squares * shown, dof * shown**2 * (total > 0))
-        return total, np.where(total > 0, variance, self.pool.typical), dof
+        """Each column's noise variance, its degrees of freedom, and the least that it could be."""
+        shown, dof = np.maximum(1 - own, 1e-3), residual_dof(found.fit, self.copies)
+        squares = np.maximum(found.squares / self.copies, LEAST_NOISE * found.variance * dof)
+        variance, dof = self.pool.posterior(squares * shown, dof * shown**2 * (found.variance > 0))
+        least = found.variance * spiky_share(found.kurtosis, found.fit.observed / self.copies)
+        return np.maximum(variance, least), dof, least
 
     def leave_rows_out(
-        self, residual: np.ndarray, variance: np.ndarray, dof: np.ndarray
+        self, residual: np.ndarray, variance: np.ndarray, dof: np.ndarray, least: np.ndarray
     ) -> np.ndarray:
         """(3, n): see the kernel."""
         pull = 1 / np.maximum(1 - self.copies * self.ridge.leverage, 1e-3)
-        gain = 1 + 1 / (np.maximum(dof, LEAST_NU + 1) - 3)
-        arguments = 1 / variance, 1 / (variance * dof), gain, 1 / len(residual)
+        gain = np.where(variance > least, 1 + 1 / (np.maximum(dof, LEAST_NU + 1) - 3), 1)
+        least = np.maximum(least / variance, 1 / len(residual))
+        arguments = 1 / variance, 1 / (variance * dof), gain, least
         return np.array(kernels.density.leave_rows_out(residual, pull, *arguments))
 
     def gram(self, found: Columns, scale: np.ndarray, dtype: type) -> list[np.ndarray]:
@@ -143,37 +150,31 @@ class Scores:
 def _survey_block(
     scores: Scores, dtype: type | None, raw: np.ndarray, positions: range, *per_column: np.ndarray
 ) -> Result:
-    (own, mean, least, spread), values = per_column, scores.rows(raw)
-
-    def regress() -> Columns:
-        equal = (scores.weights == 1).all() and not len(rows)
-        offset = (
-            mean if equal else np.where(spread > 0, weighted_mean(values, scores.weights), mean)
-        )
-        return scores.regress(values, offset)
-
-    rows = columns = np.empty(0, int)
-    found = regress()
+    (own, offset, least, greatest), values = per_column, scores.rows(raw)
+    if (scores.weights != 1).any():
+        offset = np.where(greatest > least, weighted_mean(values, scores.weights), least)
+    found = scores.regress(values, offset)
     rows, columns = scores.wild(values, found)
-    rows = np.flatnonzero(scores.fitted)[rows]
     wild = [rows, columns + positions.start, raw[rows, columns].astype(float)]
     if len(rows):
         raw = np.array(raw, dtype=float)
         raw[rows, columns] = np.nan
-        values = scores.rows(raw)
-        _, _, least, greatest = kernels.density.summarise_columns(values)
-        spread, mean = greatest - least, least
-        found = regress()
-    total, variance, dof = scores.noise(found, own)
-    predictive = predictive_variance(variance, dof, scores.copies * found.fit.leverage)
-    edge = np.maximum(found.offset - least, least + spread - found.offset)
-    reach = Bulk(found.offset, edge, np.sqrt(total), found.fit.observed).reach(scores.tails)
+        _, _, least, greatest = kernels.density.summarise_columns(values := scores.rows(raw))
+        offset = np.where(greatest > least, weighted_mean(values, scores.weights), least)
+        found = scores.regress(values, offset)
+    variance, dof, least_variance = scores.noise(found, own)
+    leverage, edge = (
+        scores.copies * found.fit.leverage,
+        np.maximum(offset - least, greatest - offset),
+    )
+    bulk = Bulk.from_moments(offset, edge, found.variance, found.kurtosis, found.fit.observed)
     sums = [np.zeros((3, len(values)))]
     if np.isfinite(scores.pool.dof):
-        sums = [scores.leave_rows_out(found.residual, variance, dof)]
+        sums = [scores.leave_rows_out(found.residual, variance, dof, least_variance)]
     if dtype:
-        sums += scores.gram(found, np.sqrt(predictive), dtype)
-    return sums, [scores.fills(raw, found), found.offset, predictive, dof, reach, *wild]
+        sums += scores.gram(found, np.sqrt(predictive_variance(variance, dof, leverage)), dtype)
+    by_column = offset, variance, dof, leverage, bulk.reach(scores.tails)
+    return sums, [scores.fills(raw, found), *by_column, *wild]
 
 
 def _fill_block(
@@ -222,13 +223,13 @@ class WideSurvey(Survey):
         own[sample.chosen] = pilot.factors.of_rows.leverage
         dtype = np.float32 if n * width > SINGLE_PRECISION_ENTRIES else np.float64
         work = partial(_survey_block, scores, dtype if stored else None)
-        per_column = range(width), own, scan.mean, scan.least, scan.spread
+        per_column = range(width), own, scan.mean, scan.least, scan.greatest
         sums, parts = over_blocks(
             table.values, work, *per_column, label="Finding scales", least=n if stored else 16
         )
         (with_row, without_row, log_share), *products = sums
-        fills, offset, predictive, dof, reach, *wild = parts
-        scale, unit = relative_scales(predictive, scan.spread > 0)
+        fills, offset, variance, dof, leverage, reach, *wild = parts
+        scale, unit = relative_scales(variance, dof, leverage, scan.spread > 0)
         inflation[usable] = np.divide(
             without_row, with_row, where=with_row > 0, out=inflation[usable]
         )

@@ -4,32 +4,27 @@ Given the rows' scores, a column is a small conjugate regression on them, under 
 learned across columns. Compare FABLE (Chattopadhyay, Zhang and Dunson 2024).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
 
+from pymc_geode import kernels
 from pymc_geode.density.basis import Basis
-from pymc_geode.density.pilot import VAGUE, noise_shares
+from pymc_geode.density.pilot import VAGUE, fixed_penalties, noise_shares
 from pymc_geode.density.regression import Ridge
-from pymc_geode.density.statistics import Projection
+from pymc_geode.density.statistics import Projection, squared_lengths
 from pymc_geode.tables.blocks import BLOCK_ENTRIES, spans
 
 MAX_AXES = 64
 NEGLIGIBLE_LEVERAGE = 1e-3
 
 
-def completed_scores(
-    rows: Projection, sigma2: float, u: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' expected scores (n, d) on the leading axes given their gaps, and their weights."""
-    scores, weights = [], []
-    for part in rows.leading(len(u)).chunks():
-        statistics = part.statistics()
-        _, quadratic, mean, _ = statistics.moments(u, sigma2)
-        scores.append(mean)
-        weights.append(statistics.weights(quadratic / sigma2) * (part.entries > 0))
-    return np.vstack(scores), np.concatenate(weights)
+def completed_scores(rows: Projection, u: np.ndarray) -> np.ndarray:
+    """The rows' expected scores (n, d) on the leading axes, given their gaps."""
+    return np.vstack(
+        [part.statistics().moments(u, 1.0)[2] for part in rows.leading(len(u)).chunks()]
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,14 +36,17 @@ class ColumnRegressions:
     ridge: Ridge  # Its design has the used rows, weighted and turned to be orthonormal.
     turn: np.ndarray  # (1 + q + d, k) from a row's regressors to its row of that design
     u: np.ndarray  # (d,)
+    mean_weight: float
 
     @classmethod
     def of(cls, basis: Basis) -> "ColumnRegressions":
         """Reads the training table once."""
         _, sigma2, u = basis.estimates
         u, used = u[:MAX_AXES], basis.folds >= 0
-        scores, weights = completed_scores(basis.project(basis.table, aside=True), sigma2, u)
-        roots = np.sqrt(weights[used] / weights[used].mean())[:, None]
+        scores = completed_scores(basis.project(basis.table, aside=True), u)
+        own = basis.training_statistics  # The weights must not depend on the row's own fit.
+        weights = own.weights(own.moments(basis.estimates[2], sigma2)[1] / sigma2)[used]
+        roots = np.sqrt(weights / (mean_weight := float(weights.mean())))[:, None]
         known = np.column_stack([np.ones(len(used)), basis.covariates.values])[used] * roots
         fixed, triangle = np.linalg.qr(known)
         shared = fixed.T @ (scores := scores[used] * roots)
@@ -58,12 +56,15 @@ class ColumnRegressions:
         nothing = np.zeros((len(u), len(to_fixed)))
         turn = np.block([[to_fixed, -to_fixed @ shared @ to_left], [nothing, to_left]])
         prior = noise_shares(sizes[kept] ** 2 / sigma2, len(left), basis.varying.sum())[1]
-        prior = np.append(np.full(len(to_fixed), VAGUE), prior)
-        return cls(basis, used, Ridge(np.hstack([fixed, left[:, kept]]), prior, 0 * prior), turn, u)
+        fixed_prior, fixed_blur = fixed_penalties(*fixed.shape)
+        blur, prior = np.append(fixed_blur, 0 * prior), np.append(fixed_prior, prior)
+        return cls(
+            basis, used, Ridge(np.hstack([fixed, left[:, kept]]), prior, blur), turn, u, mean_weight
+        )
 
     def design(self, rows: Projection, covariates: np.ndarray) -> np.ndarray:
         """(n, k) for rows on the full subspace."""
-        scores = completed_scores(rows, self.basis.estimates[1], self.u)[0]
+        scores = completed_scores(rows, self.u)
         return np.column_stack([np.ones(len(scores)), covariates, scores]) @ self.turn
 
     def gaps(self, columns: np.ndarray) -> sparse.csc_array:
@@ -79,6 +80,23 @@ class ColumnRegressions:
         """The mean variance of each column's fitted values, over that of its noise."""
         lines = (np.where(gaps.toarray(), np.nan, 0.0) for _, gaps in self._patterns(columns))
         return np.concatenate([np.empty(0), *(self.ridge.fit(block).leverage for block in lines)])
+
+    def effect_variances(self) -> tuple[np.ndarray, np.ndarray]:
+        """For unit noise, the variance of each covariate's effect (q,) on a complete column, and
+        by how much a column's gaps raise it (q, D)."""
+        q, ridge, counts = len(self.basis.covariates), self.ridge, self.basis.table.scan.count
+        directions = self.turn[1 : 1 + q, : 1 + q]
+        raised, gappy = np.ones((q, len(counts))), np.flatnonzero(counts < self.used.sum())
+        flat = np.arange(len(ridge.prior)) <= q
+        ridge = replace(ridge, prior=np.where(flat, VAGUE, ridge.prior), blur=0 * ridge.blur)
+        for direction, own in zip(directions, raised):
+            turn = np.linalg.qr(np.column_stack([direction, np.eye(1 + q)]))[0]
+            design = np.hstack([ridge.design[:, : 1 + q] @ turn, ridge.design[:, 1 + q :]])
+            for span, gaps in self._patterns(gappy):
+                lines = np.where(gaps.T.toarray(), np.nan, 0.0)
+                found = kernels.density.regress_lines(lines, replace(ridge, design=design))
+                own[gappy[span]] = np.maximum(found.variance[:, 0], 1)
+        return squared_lengths(directions) / self.mean_weight, raised
 
     def uncertain(self, columns: np.ndarray) -> np.ndarray:
         """Those of some columns that were seen too few times for this to be negligible."""

@@ -15,6 +15,7 @@ from pymc_geode.density.regression import Ridge
 
 VOID = 3.0  # A wild cell lies at least this many times as far out as any ordinary one.
 MAX_SHARE = 1 / 6  # Of a column. More far cells than this are a part of its distribution.
+USUAL_KURTOSIS = 4.0  # A column with that share of far cells, or fewer, has a higher one.
 FALSE_ALARMS = 0.05  # The chance of any ordinary cell passing the bound, in a whole table.
 NORMAL_DOF, HEAVY_DOF = 200, 4  # Of Student's t, for the lightest and the heaviest ordinary tails.
 
@@ -45,19 +46,28 @@ class Tails:
         return Tails(self.entries, float(min(VOID * end, heavy)))
 
 
-def lopsided(second: np.ndarray, fourth: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The columns whose kurtosis is high enough for them to hold wild cells."""
-    least = 1 / (MAX_SHARE * (1 - MAX_SHARE)) - 3.2
-    with np.errstate(over="ignore", invalid="ignore"):
-        return np.flatnonzero(~(counts * fourth <= least * second**2))
+def kurtosis(second: np.ndarray, fourth: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """From sums of squares and of fourth powers: 0 if nothing varies, and at most the count."""
+    with np.errstate(all="ignore"):
+        return np.where(second > 0, counts * np.fmin(fourth / second / second, 1), 0)
+
+
+def spiky_share(kurtosis: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The share of a column's variance that no regression can be trusted to explain.
+
+    If it rests on m cells, as in a sparse column, those may all be fitted exactly, and still the
+    next could be a surprise. By the rule of succession that leaves 1 / m of the variance.
+    """
+    return np.maximum(kurtosis - USUAL_KURTOSIS, 0) / np.maximum(counts, 1)
 
 
 def lopsided_columns(values: np.ndarray) -> np.ndarray:
-    """As :func:`lopsided`, from the values themselves."""
+    """Those whose kurtosis is high enough for them to hold wild cells."""
     count, total, least, greatest = kernels.density.summarise_columns(values)
     unit = np.where(greatest > least, greatest - least, 1)
     centred = (values - total / np.maximum(count, 1)) / unit
-    return lopsided(*kernels.density.column_powers(centred, np.ones(len(values))), count)
+    powers = kernels.density.column_powers(centred, np.ones(len(values)))
+    return np.flatnonzero(kurtosis(*powers, count) > USUAL_KURTOSIS)
 
 
 @dataclass(frozen=True)
@@ -66,8 +76,21 @@ class Bulk:
 
     centre: np.ndarray  # The median.
     edge: np.ndarray  # The furthest from it.
-    deviation: np.ndarray  # Their root mean square distance from it.
-    count: np.ndarray
+    deviation: np.ndarray  # The root mean square distance of those that aren't at the centre.
+    count: np.ndarray  # Of those.
+
+    @classmethod
+    def from_moments(
+        cls,
+        centre: np.ndarray,
+        edge: np.ndarray,
+        variance: np.ndarray,
+        kurtosis: np.ndarray,
+        count: np.ndarray,
+    ) -> "Bulk":
+        """Roughly. If a share p of the cells is off centre, the kurtosis is about 3 / p."""
+        share = 3 / np.maximum(kurtosis, 3)
+        return cls(centre, edge, np.sqrt(variance / share), count * share)
 
     @classmethod
     def of(cls, values: np.ndarray, tails: Tails) -> "Bulk":
@@ -77,14 +100,15 @@ class Bulk:
         centre = lines[every, np.maximum(count - 1, 0) // 2]
         far = np.sort(np.abs(lines - centre[:, None]), axis=1)
         nearer = np.arange(1, far.shape[1] + 1)
-        deviation = np.sqrt(np.cumsum(far**2, axis=1) / nearer)
+        moved = np.cumsum(far > 0, axis=1)
+        deviation = np.sqrt(np.cumsum(far**2, axis=1) / np.maximum(moved, 1))
         last = np.maximum(count - 1, 0)
         if far.shape[1] > 1:
-            beyond = np.maximum(VOID * far, tails.bound(nearer) * deviation)[:, :-1]
+            beyond = np.maximum(VOID * far, tails.bound(moved + 1) * deviation)[:, :-1]
             few = nearer[:-1] >= np.maximum(np.floor((1 - MAX_SHARE) * count), 4)[:, None]
             void = few & (beyond > 0) & (far[:, 1:] > beyond)
             last = np.where(void.any(axis=1), void.argmax(axis=1), last)
-        return cls(centre, far[every, last], deviation[every, last], last + 1)
+        return cls(centre, far[every, last], deviation[every, last], moved[every, last] + 1)
 
     def beyond(self, values: np.ndarray) -> np.ndarray:
         """Which cells lie outside."""

@@ -112,7 +112,7 @@ KERNEL column_powers(Reals(n, p) block, Reals(n) root, RealsOut(p) second, Reals
  * is, and at least `least` of it. Sums over the columns: of r^2 / variance as it is (`with_row`) and
  * as it would be, and of the logarithm of that share. */
 KERNEL leave_rows_out(Reals(n, p) residual, Reals(n) reach, Reals(p) precision, Reals(p) per_total,
-                      Reals(p) gain, double least, RealsOut(n) with_row, RealsOut(n) without_row,
+                      Reals(p) gain, Reals(p) least, RealsOut(n) with_row, RealsOut(n) without_row,
                       RealsOut(n) log_share) {
     Index p = residual.columns;
     FOR(i, residual.rows) {
@@ -125,7 +125,7 @@ KERNEL leave_rows_out(Reals(n, p) residual, Reals(n) reach, Reals(p) precision, 
 #pragma omp simd reduction(+ : now, then) reduction(* : product)
             for (Index j = first; j < last; j++) {
                 double x = row[j] * row[j], share = gain.at[j] * (1 - pull * x * per_total.at[j]);
-                share = x == 0 ? 1 : share > least ? share : least; /* 0 at a gap */
+                share = x == 0 ? 1 : share > least.at[j] ? share : least.at[j]; /* 0 at a gap */
                 x *= precision.at[j];
                 now += x, then += x / share, product *= share;
             }
