@@ -89,7 +89,7 @@ def _supported_axes(
     while True:
         eigen = route.solve([ALL_ROWS, *rows], n_axes)
         lengths, scores = map(np.concatenate, zip(*route.scores(eigen, rows).values()))
-        above = np.count_nonzero(eigen[ALL_ROWS][0] >= n * survey.least_variance)
+        above = np.count_nonzero(eigen[ALL_ROWS][0] >= n * survey.level)
         most = most if above == n_axes else min(most, above + 1)
         squares = weights @ np.square(scores[:, :most])
         best, _ = best_dimension(squares, weights @ lengths, n, n * width, price)

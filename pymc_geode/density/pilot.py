@@ -7,6 +7,7 @@ vectors that stand clear of the noise, and regresses rows and columns on them.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,23 @@ LEAST_OWN_NOISE = 0.05  # Of the usual share of noise, in a column that mostly p
 EFFECT_VARIANCE = 10.0  # The prior's, for a standardised covariate, in units of the noise.
 VAGUE = 1e-10  # The least penalty.
 EQUAL = Pool(np.inf, 1.0)
+
+
+class RowScales(NamedTuple):
+    """The prior of the rows' variances, and the median of their estimates."""
+
+    pool: Pool
+    usual: float
+
+    def weights(self, distance: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """Of rows at these squared distances. The usual row's is 1.
+
+        Rows at the very centre, such as a sparse table's empty ones, must not outweigh all others.
+        """
+        return np.minimum(self.usual / self.pool.posterior(distance, entries)[0], VOID**2)
+
+
+ALIKE = RowScales(EQUAL, 1.0)
 
 
 def noise_shares(squares: np.ndarray, rows: float, columns: float) -> tuple[np.ndarray, np.ndarray]:
@@ -152,7 +170,7 @@ class Pilot:
     tails: Tails
     wild_rows: np.ndarray  # (n,) whether most of a row's cells lie far out
     column_pool: Pool = EQUAL
-    row_pool: Pool = EQUAL
+    row_scales: RowScales = ALIKE
     factors: Factors = None  # type: ignore[assignment]  # After the first round.
     columns: Regressed = None  # type: ignore[assignment]
     dof: np.ndarray = None  # type: ignore[assignment]  # (c,) of each noise variance
@@ -222,8 +240,8 @@ class Pilot:
             entries = np.count_nonzero(~self.gaps & (self.variance > 0), axis=1).astype(float)
             distance /= self.weights
             pool = learn_pool(distance, entries, least_dof=LEAST_NU, robust=False)
-            weights = pool.centre / pool.posterior(distance, entries)[0]
-            found = replace(found, weights=weights, row_pool=pool)
+            rows = RowScales(pool, float(np.median(pool.posterior(distance, entries)[0])))
+            found = replace(found, weights=rows.weights(distance, entries), row_scales=rows)
         found.__dict__["gaps"] = self.gaps
         return found
 
@@ -247,7 +265,7 @@ class Pilot:
     def settled(self) -> "Pilot":
         """After as many rounds as change anything."""
         pilot = self
-        for _ in range(MAX_ROUNDS):
+        for _ in range(MAX_ROUNDS if self.gaps.any() else MAX_ROUNDS // 5):
             previous, pilot = pilot, pilot.round(pilot.max_rank)
             if pilot._near(previous):
                 break

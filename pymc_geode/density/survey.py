@@ -80,6 +80,7 @@ class Survey(ABC):
     data: Prepared
     noise: Noise  # With normal rows: their tails are learned out of fold.
     wild: Cells
+    level: float  # The scaled columns' noise variance. An axis must have more. 0 if unknown.
 
     def route(self, folds: np.ndarray, data: Prepared | None = None) -> Route:
         """The route that suits the table's shape."""
@@ -89,11 +90,6 @@ class Survey(ABC):
     def rank(self) -> int:
         """Of the model that filled the gaps."""
         return 0
-
-    @property
-    def least_variance(self) -> float:
-        """An axis with less than this has less than the noise that its columns were found to have."""
-        return 0.0
 
     @property
     def leak(self) -> float:
@@ -119,7 +115,7 @@ class PlainSurvey(Survey):
         """There is nothing to learn."""
         noise, fills = Noise.isotropic(table.shape[1]), no_fills(table)
         data = Prepared(table, design, table.scan.mean, noise.scale, np.ones(len(design)), fills)
-        return cls(data, noise, Cells.none())
+        return cls(data, noise, Cells.none(), 0.0)
 
     def without(self, rows: np.ndarray) -> Prepared:
         return self.data

@@ -15,12 +15,12 @@ from pymc_geode.density.pilot import (
     MAX_ROUNDS,
     SETTLED,
     Pilot,
+    RowScales,
     clear_of_noise,
     column_noise,
     most_factors,
     noise_shares,
 )
-from pymc_geode.density.pooling import Pool
 from pymc_geode.density.regression import Ridge
 from pymc_geode.density.routes import Prepared, Tall
 from pymc_geode.density.statistics import ALL_ROWS
@@ -47,7 +47,7 @@ class Loadings:
     deviation: np.ndarray  # (D,)
     effects: np.ndarray  # (q, D)
     ridge: Ridge
-    pool: Pool
+    row_scales: RowScales
     precision: np.ndarray | None = None  # (D, D) if it fills the gaps in place of `ridge`
     spread: np.ndarray | None = None  # (D, D) then the mean covariance of the pilot's fills
 
@@ -59,7 +59,7 @@ class Loadings:
         design = pilot.design * np.sqrt(pilot.weights)[:, None]
         inverse, filled = np.linalg.pinv(design), pilot.standard(pilot.filled)
         found = cls(
-            offset, np.sqrt(pilot.noise), inverse @ filled, pilot.factors.of_rows, pilot.row_pool
+            offset, np.sqrt(pilot.noise), inverse @ filled, pilot.factors.of_rows, pilot.row_scales
         )
         if not (start.precision is not None if start else _wants_full_covariance(pilot)):
             return found
@@ -104,7 +104,7 @@ def _survey_block(
     if unknown.any():
         residual = np.where(gaps, 0, rows - fitted)
         distance = np.square(residual).sum(axis=1) + model.ridge.prior @ fit.coefficients**2
-        weight = model.pool.centre / model.pool.posterior(distance, fit.observed)[0]
+        weight = model.row_scales.weights(distance, fit.observed)
         # The pilot may have missed a wild row, and so have found the rows alike.
         most = VOID**2 * (fit.observed + 1) / np.maximum(distance, 1e-300)
         weights[at[unknown]] = np.minimum(weight, most)[unknown]
@@ -201,7 +201,6 @@ class TallSurvey(Survey):
 
     sample: Sample
     model: Loadings
-    noise_level: float
 
     @classmethod
     def of(
@@ -213,12 +212,12 @@ class TallSurvey(Survey):
         model = Loadings.of(pilot, np.where(unseen, scan.mean, pilot.offset), MAX_ROUNDS)
         far, reach = _far_and_wild(table, pilot) if pilot.adaptive else (Cells.none(), noise.reach)
         wild, weights = far.in_ordinary_rows(table), (folds >= 0).astype(float)
-        weights[(folds >= 0) if np.isfinite(pilot.row_pool.dof) else far.rows] = np.nan
+        weights[(folds >= 0) if np.isfinite(pilot.row_scales.pool.dof) else far.rows] = np.nan
         weights[sample.chosen] = pilot.weights
         data = Prepared(table, design, model.offset, noise.scale, weights, scan.gaps)
         data = _filled(data, model, wild.added_to(scan.gaps))
         if not pilot.adaptive:
-            return cls(data, noise, wild, sample, model, 0.0)
+            return cls(data, noise, wild, 0.0, sample, model)
 
         route, n = Tall(data, folds), np.count_nonzero(weights) / pilot.copies
         counts = np.where(scan.spread > 0, np.maximum(scan.count / pilot.copies, 1.5), 1)
@@ -235,15 +234,11 @@ class TallSurvey(Survey):
         scale, _ = relative_scales(variance, dof, leverage, scan.spread > 0)
         level = geometric_mean(variance[scan.spread > 0])
         data = replace(data, scale=scale, sums=route.sums)
-        return cls(data, Noise(scale, np.inf, dof, reach), wild, sample, model, level)
+        return cls(data, Noise(scale, np.inf, dof, reach), wild, level, sample, model)
 
     @property
     def rank(self) -> int:
         return self.model.ridge.design.shape[self.model.precision is None]
-
-    @property
-    def least_variance(self) -> float:
-        return self.noise_level
 
     def without(self, rows: np.ndarray) -> Prepared:
         pilot, model = self.sample.pilot.without(rows[self.sample.chosen]), self.model

@@ -10,7 +10,13 @@ from scipy import sparse
 from pymc_geode import kernels
 from pymc_geode.density import routes
 from pymc_geode.density.cells import Cells
-from pymc_geode.density.noise import LEAST_NU, Noise, predictive_variance, relative_scales
+from pymc_geode.density.noise import (
+    LEAST_NU,
+    Noise,
+    geometric_mean,
+    predictive_variance,
+    relative_scales,
+)
 from pymc_geode.density.pilot import LEAST_NOISE, Pilot, residual_dof, weighted_mean
 from pymc_geode.density.pooling import Pool
 from pymc_geode.density.regression import Regressed, Ridge, subtract_product
@@ -217,7 +223,7 @@ class WideSurvey(Survey):
                 _filled(table, scores, scan.gaps.T.tocsr(), scan.mean),
             )
             data = Prepared(table, design, scan.mean, noise.scale, weights, fills)
-            return cls(data, noise, Cells.none(), pilot, inflation, jacobian)
+            return cls(data, noise, Cells.none(), 0.0, pilot, inflation, jacobian)
 
         own, stored = np.zeros(width), n <= routes.MAX_STORED_SIDE
         own[sample.chosen] = pilot.factors.of_rows.leverage
@@ -237,7 +243,8 @@ class WideSurvey(Survey):
         gram = [scores.whole_gram(*products) * unit] if stored else []
         data = Prepared(table, design, offset, scale, weights, fills.tocsr(), sums=gram)
         noise = Noise(scale, np.inf, dof, reach)
-        return cls(data, noise, Cells(*wild).in_row_order(), pilot, inflation, jacobian)
+        level = geometric_mean(variance[scan.spread > 0])
+        return cls(data, noise, Cells(*wild).in_row_order(), level, pilot, inflation, jacobian)
 
     @property
     def rank(self) -> int:
