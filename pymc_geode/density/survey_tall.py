@@ -173,7 +173,10 @@ def _refined(
         pilot.factors.rank,
     )
     most = most_factors(n - fixed, width)
-    least = variance * np.where(pilot.variance > 0, spiky_share(pilot.kurtosis, counts), 1)
+    # By the pilot's first weights, or a spike would lighten its row, and so lower its own floor.
+    least = np.where(
+        pilot.variance > 0, pilot.variance * spiky_share(pilot.kurtosis, counts), variance
+    )
     for _ in range(MAX_ROUNDS):
         standard = scatter / np.sqrt(noise) / np.sqrt(noise)[:, None]
         squares, axes = leading_eigen(standard, max(1, min(rank + rank // 2 + 8, most)))

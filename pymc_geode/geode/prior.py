@@ -26,7 +26,7 @@ def inverse_shape(tau: Any, xp: Any = pt) -> Any:
 
 def signal_ratio(tau: Any, depth: Any, dim: Any, xp: Any = pt) -> Any:
     """alpha2 / sigma2 = 1 / u - 1, and 0 past the intrinsic dimension."""
-    used = xp.arange(tau.shape[-1]) < dim[..., None]
+    used = dim[..., None] > np.arange(getattr(tau, "type", tau).shape[-1])
     return xp.where(used, xp.expm1(depth * inverse_shape(tau, xp)), 0.0)
 
 
