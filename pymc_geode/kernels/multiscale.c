@@ -325,7 +325,10 @@ KERNEL multiscale_sweeps(Random rng, Bands bands, MixturePrior prior, Pairs pair
     weigh_pairs(&m);
     FOR(draw, trace.rows) {
         FOR(repeat, thin) {
-            FOR(move, moves) move_stops(rng, &m, (Index)(uniform(rng) * (L - 1)), subtrees, claims);
+            FOR(move, T > 1 ? moves : 0) { /* At the scale of a random inner node. */
+                Index child = 1 + (Index)(uniform(rng) * (T - 1));
+                move_stops(rng, &m, prior.scale.at[prior.parent.at[child]], subtrees, claims);
+            }
             sweep(rng, &m, sums, squares);
             weigh_pairs(&m);
         }

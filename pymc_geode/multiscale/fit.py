@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pymc as pm
 import xarray as xr
+from pymc.util import RandomState
+from scipy import sparse
 from scipy.special import logsumexp, softmax
 
 from pymc_geode.columns.kinds import Kinds
@@ -18,11 +19,11 @@ from pymc_geode.density.statistics import Projection, ragged_positions
 from pymc_geode.modelling.sampling import check_sampling, sample
 from pymc_geode.multiscale.candidates import View, candidates, views
 from pymc_geode.multiscale.distribution import MultiscaleGeode
-from pymc_geode.multiscale.pairs import row_chunks
+from pymc_geode.multiscale.pairs import row_chunks, training
 from pymc_geode.multiscale.prior import multiscale_prior
 from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.runtime import progress_bars
-from pymc_geode.tables.inputs import as_new_rows
+from pymc_geode.tables.inputs import as_new_rows, whole_number
 
 NEGLIGIBLE = 1e-4  # A node less likely than this is left out of a row's imputation.
 
@@ -130,21 +131,98 @@ class MultiscaleFit(DensityAnswers):
             latent[chosen == t] = subspace.centre + node.draw_latent(rng) @ subspace.rotation.T
         return latent, self._flat("sigma2")[draws, chosen]
 
-    def transform(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
-        """Each row's probability of belonging to each node. By default, the training rows'."""
+    def _chances(self, rows: Projection, nodes: Nodes) -> np.ndarray:
+        """(n, T): each row's probability of belonging to each node."""
+        listed, logp, _ = self._joint(rows, nodes)
+        chance = np.zeros((len(listed), self.tree.n_nodes + 1))  # Padding lands at the end.
+        np.put_along_axis(chance, listed, softmax(logsumexp(logp, axis=0), axis=1), axis=1)
+        return chance[:, :-1]
+
+    def transform(self, Y_new: object = None, *, rows: object = None) -> xr.DataArray:
+        """Each row's probability of belonging to each node.
+
+        Parameters
+        ----------
+        Y_new : array, frame or DataArray, optional
+            By default, the training rows, out of fold.
+        rows : labels, optional
+            Return just these.
+
+        Returns
+        -------
+        DataArray
+            Rows by ``node``.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(200, 3)) + 8 * (np.arange(200) >= 120)[:, None]
+        >>> pmg.fit_multiscale(Y, draws=100).transform([8, 8, 8]).round(1).values
+        array([[0., 0., 1.]])
+        """
+        request = self._rows(Y_new, rows, aside=True)
+        return self._per_row(self._chances, request, None, "node").rename("probability")
+
+    def clusters(
+        self, Y_new: object = None, *, scale: int | None = None, rows: object = None
+    ) -> xr.DataArray:
+        """Each row's likeliest node, by the number that it has in the posterior and in the plots.
+
+        Parameters
+        ----------
+        Y_new, rows
+            As for :meth:`transform`.
+        scale : int, optional
+            For at most ``2 ** scale`` clusters: each node of this scale then takes in all below it,
+            and coarser nodes other than leaves are passed over.
+
+        Returns
+        -------
+        DataArray
+            A node per row, with its ``probability`` as a coordinate.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(200, 3)) + 8 * (np.arange(200) >= 120)[:, None]
+        >>> pmg.fit_multiscale(Y, draws=100).clusters([[0, 0, 0], [8, 8, 8]]).values
+        array([1, 2])
+        """
+        tree, merge = self.tree, sparse.eye_array(self.tree.n_nodes, format="csr")
+        if scale is not None:
+            heads = tree.ancestors(whole_number(scale, "scale", least=0))
+            counted = (tree.scale >= scale) | tree.is_leaf
+            merge = sparse.csr_array((counted, heads, merge.indptr), shape=merge.shape, dtype=float)
 
         def work(part: Projection, nodes: Nodes) -> np.ndarray:
-            listed, logp, _ = self._joint(part, nodes)
-            chance = np.zeros((len(listed), self.tree.n_nodes + 1))  # Padding lands at the end.
-            np.put_along_axis(chance, listed, softmax(logsumexp(logp, axis=0), axis=1), axis=1)
-            return chance[:, :-1]
+            chance = self._chances(part, nodes) @ merge
+            if (lost := ~chance.any(axis=1)).any():  # Only coarser nodes were worth scoring.
+                chance[lost] = self._chances(part.take(np.flatnonzero(lost)), nodes)
+            return np.column_stack([chance.argmax(axis=1), chance.max(axis=1) / chance.sum(axis=1)])
 
-        return self._per_row(work, self._rows(Y_new, rows, aside=True), None, "node").rename(
-            "probability"
-        )
+        found = self._per_row(work, self._rows(Y_new, rows, aside=True), None, "part")
+        node, chance = (found.isel(part=i, drop=True) for i in range(2))
+        return node.astype(int).assign_coords(probability=chance.variable).rename("cluster")
 
-    def local_dimension(self, Y_new: Any = None, *, rows: Any = None) -> xr.DataArray:
-        """The expected dimension of the node that holds each row."""
+    def local_dimension(self, Y_new: object = None, *, rows: object = None) -> xr.DataArray:
+        """The expected dimension of the node that holds each row.
+
+        Parameters
+        ----------
+        Y_new, rows
+            As for :meth:`transform`.
+
+        Returns
+        -------
+        DataArray
+            One number per row.
+
+        Examples
+        --------
+        >>> rng = np.random.default_rng(0)
+        >>> angle = rng.uniform(0, 6, 300)
+        >>> circle = np.c_[np.cos(angle), np.sin(angle)] + 0.02 * rng.normal(size=(300, 2))
+        >>> round(float(pmg.fit_multiscale(circle, draws=100).local_dimension().median()))
+        1
+        """
         chance = self.transform(Y_new, rows=rows)
         return (chance * self._mean("intrinsic_dim")).sum("node").rename("local_dimension")
 
@@ -152,14 +230,38 @@ class MultiscaleFit(DensityAnswers):
         return self.idata["posterior"][name].mean(["chain", "draw"])
 
     def node_weights(self) -> xr.DataArray:
-        """Each node's posterior mean weight, with its scale and parent."""
+        """Each node's posterior mean weight.
+
+        Returns
+        -------
+        DataArray
+            Along ``node``, with each one's ``scale`` and ``parent`` as coordinates.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(200, 3)) + 8 * (np.arange(200) >= 120)[:, None]
+        >>> pmg.fit_multiscale(Y, draws=100).node_weights().round(1).values
+        array([0. , 0.6, 0.4])
+        """
         tree = self.tree
         return self._mean("weight").assign_coords(
             scale=("node", tree.scale), parent=("node", tree.parent)
         )
 
     def scale_weights(self) -> xr.DataArray:
-        """Each scale's posterior mean weight."""
+        """Each scale's posterior mean weight.
+
+        Returns
+        -------
+        DataArray
+            Along ``scale``, from the root's.
+
+        Examples
+        --------
+        >>> Y = np.random.default_rng(0).normal(size=(200, 3)) + 8 * (np.arange(200) >= 120)[:, None]
+        >>> pmg.fit_multiscale(Y, draws=100).scale_weights().round(1).values
+        array([0., 1.])
+        """
         return self._mean("scale_weight")
 
     def _watched(self) -> dict[str, np.ndarray]:
@@ -176,12 +278,15 @@ class MultiscaleFit(DensityAnswers):
         tree = (
             f"{self.tree.n_nodes} nodes, of which {(weights > 0.01).sum()} hold over 1% of the rows"
         )
-        return {
+        found = {
             **self._describe_data(),
             "Tree": tree if self.tree.n_nodes > 1 else "the root alone: no split helps",
             "Scales": f"weight from coarse to fine: {shares}",
             "Dimension": f"typically {middle:.0f}, and {low:.0f} to {high:.0f} for most rows",
+            "Noise": self.basis.noise.describe(),
+            "Likelihood": self.idata["posterior"].attrs.get("approximations"),
         }
+        return {name: text for name, text in found.items() if text}
 
     def _model_concerns(self) -> list[str]:
         found, limit = super()._model_concerns(), self.tree.max_dim
@@ -192,7 +297,7 @@ class MultiscaleFit(DensityAnswers):
 
 
 def fit_multiscale(
-    Y: Any,
+    Y: object,
     max_dim: int | None = None,
     *,
     cross_fit: bool = True,
@@ -200,13 +305,13 @@ def fit_multiscale(
     noise: NoiseModel = "adaptive",
     kinds: Kinds = None,
     detection_limit: object = None,
-    tree: Any = None,
+    tree: object = None,
     max_depth: int | None = None,
     draws: int = 1000,
     tune: int | None = None,
     chains: int = 4,
     cores: int | None = None,
-    random_seed: Any = None,
+    random_seed: RandomState = None,
     progressbar: bool = True,
 ) -> MultiscaleFit:
     """Fit a mixture of GEODEs over a tree, for curved or clustered data.
@@ -225,6 +330,13 @@ def fit_multiscale(
     Returns
     -------
     MultiscaleFit
+
+    Examples
+    --------
+    >>> Y = np.random.default_rng(0).normal(size=(200, 3)) + 8 * (np.arange(200) >= 120)[:, None]
+    >>> fit = pmg.fit_multiscale(Y, draws=100, random_seed=0)
+    >>> bool(fit.logpdf().mean() > pmg.fit_geode(Y, draws=100).logpdf().mean() + 0.5)
+    True
     """
     check_sampling(draws, tune, chains, cores)
     if not isinstance(tree, Tree):
@@ -253,4 +365,6 @@ def fit_multiscale(
     settings = {"tune": tune, "chains": chains, "cores": cores, "random_seed": random_seed}
     with progress_bars(progressbar):
         fit = MultiscaleFit(tree)
-        return fit._finish(sample(draws, model=fit.model, **settings))
+        idata = sample(draws, model=fit.model, **settings)
+        idata["posterior"].attrs["approximations"] = training(tree).approximations
+        return fit._finish(idata)

@@ -93,12 +93,16 @@ def two_normals(points: np.ndarray, weights: np.ndarray) -> Shares | None:
     """The best two for points on principal axes, if they gain enough over one.
 
     Short runs choose among starts (Biernacki, Celeux and Govaert 2003, "Choosing starting values
-    for the EM algorithm"): clusters end to end, side by side, or crossing in either of two ways.
+    for the EM algorithm"). They part the points along the first axis, along the direction of their
+    skew, and along that of least kurtosis, or into two crosses.
     """
     z = points - points.mean(axis=0)
     z /= z.std(axis=0) + np.finfo(float).tiny
-    first, second = z[:, 0], z[:, min(1, z.shape[1] - 1)]
-    starts = first > 0, second > 0, first * second > 0, np.abs(first) > np.abs(second)
+    pulled = z * (weights * np.square(z).sum(axis=1))[:, None]
+    flat, peaked = (z @ np.linalg.eigh(pulled.T @ z)[1][:, [0, -1]]).T
+    skewed = z @ pulled.sum(axis=0)
+    starts = [z[:, 0] > 0, skewed > skewed.std() / 2, flat > 0]
+    starts += [flat * peaked > 0, np.abs(flat) > np.abs(peaked)]
     trial = slice(None, None, len(z) // TRIAL_ROWS + 1)
     trials = [_refined(z[trial], weights[trial], start[trial], TRIAL_ROUNDS) for start in starts]
     best = starts[np.argmax([found.logp for found in trials])]

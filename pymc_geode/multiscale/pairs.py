@@ -113,8 +113,7 @@ class Training(NamedTuple):
 
     pairs: Pairs
     counts: np.ndarray  # (T,) how many of them each node takes, under the nodes' estimates
-    shortlisted: bool  # Whether each meets only its plausible nodes.
-    expected: bool  # Whether their gaps enter through expected statistics.
+    approximations: str  # In words, and empty if their likelihood is exact.
 
 
 _training: WeakKeyDictionary[Tree, Training] = WeakKeyDictionary()
@@ -156,7 +155,11 @@ def _train(tree: Tree) -> Training:
         sizes = np.array([len(node.rows) for node in tree.nodes])
         wander = np.sqrt(pairs.entries / sizes[pairs.node])
         pairs = pairs.where(shares > LEAST_SHARE * np.exp(-wander))
-    return Training(pairs, counts, shortlisted, not exact)
+    taken = {
+        "each training row meets only its likeliest nodes": shortlisted,
+        "training gaps enter through their expected statistics": not exact,
+    }
+    return Training(pairs, counts, "; ".join(text for text, used in taken.items() if used))
 
 
 def training(tree: Tree) -> Training:
