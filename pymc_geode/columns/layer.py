@@ -304,7 +304,11 @@ def _drop_doubtful_floors(maps: Maps, limits: np.ndarray, latent: np.ndarray) ->
 
 
 def read_columns(
-    table: Table, kinds: Kinds = None, detection_limit: object = None, own_units: bool = False
+    table: Table,
+    kinds: Kinds = None,
+    detection_limit: object = None,
+    own_units: bool = False,
+    bend: bool = True,
 ) -> Columns | None:
     """The layer that a table needs, or None if every column can be taken as it is.
 
@@ -315,11 +319,13 @@ def read_columns(
         As for :func:`fit_basis`.
     own_units : bool
         Keep the latent table in the caller's units, as effects of covariates need.
+    bend : bool
+        Let skewed columns earn a curve.
     """
     limits = read_limits(table, detection_limit)
     if isinstance(kinds, str) and kinds == "real" and limits is None and not table.categories:
         return None
-    maps, usual = read_maps(table, kinds, limits, own_units)
+    maps, usual = read_maps(table, kinds, limits, own_units, bend)
     if maps.plain and limits is None:
         return None
     columns = Columns(table, maps, table.scan.hashes, limits, usual)

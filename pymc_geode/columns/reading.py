@@ -115,7 +115,7 @@ def _nearest(steps: Steps) -> Steps:
 
 
 def _narrow_maps(
-    table: Table, kinds: Kinds, limits: np.ndarray | None, own_units: bool
+    table: Table, kinds: Kinds, limits: np.ndarray | None, own_units: bool, bend: bool
 ) -> tuple[Maps, np.ndarray]:
     (n, width), scan = table.shape, table.scan
     values, rows = np.asarray(table.values, float), spaced(n, PILOT_ROWS)
@@ -153,7 +153,7 @@ def _narrow_maps(
         maps, steps = Maps(support), list(map(_nearest, dict.fromkeys(uneven)))
         eligible &= ~heaped.any(axis=0) & (not own_units)
     sample, curves = values[rows], None
-    if (eligible := eligible & (_skewed(sample) | limited)).any():
+    if bend and (eligible := eligible & (_skewed(sample) | limited)).any():
         curves = earned_curves(censored(maps.box(sample), limits), support.whole / 2, eligible)
     return replace(maps, curves=curves, steps=steps), usual
 
@@ -194,21 +194,21 @@ def _shared_logarithm(
 
 
 def read_maps(
-    table: Table, kinds: Kinds, limits: np.ndarray | None, own_units: bool
+    table: Table, kinds: Kinds, limits: np.ndarray | None, own_units: bool, bend: bool = True
 ) -> tuple[Maps, np.ndarray | None]:
     """The maps, and for a narrow table the range (2, D) outside of which a value is a stray.
 
     ``own_units`` keeps the latent table in the caller's units: no curves, and no intervals but
-    those below ``limits``.
+    those below ``limits``. Without ``bend`` there are intervals, but no curves.
     """
     n, width = table.shape
     if width <= MAX_WIDTH and n * width <= MAX_ENTRIES:
-        return _narrow_maps(table, kinds, limits, own_units)
+        return _narrow_maps(table, kinds, limits, own_units, bend)
     support = read_table(table)
     if limits is not None:
         at = np.flatnonzero(~np.isnan(limits) & (support.kind > Kind.POSITIVE))
         support.put(at, Kind.REAL)
-    eligible = _apply_declared(support, table, kinds) & (not own_units)
+    eligible = _apply_declared(support, table, kinds) & (bend and not own_units)
     if width > MAX_WIDTH:
         eligible &= (support.floor == 0) & np.isinf(support.ceiling)
         return Maps(support, _shared_logarithm(table, eligible, support.whole, limits)), None

@@ -256,6 +256,7 @@ def cross_fit_table(
     kinds: Kinds = None,
     detection_limit: object = None,
     frame: Callable[[int, int], int] | None = None,
+    bend: bool = True,
 ) -> CrossFit:
     """Fit the basis of a checked table.
 
@@ -265,7 +266,7 @@ def cross_fit_table(
     adaptive = noise == "adaptive"
     kinds = "real" if kinds is None and not adaptive else kinds
     with serial_blas():
-        columns = read_columns(table, kinds, detection_limit, own_units=covariates is not None)
+        columns = read_columns(table, kinds, detection_limit, covariates is not None, bend)
     table = table if columns is None else columns.latent
     scan = table.scan
     known = Covariates.read(covariates, table, np.diff(scan.gaps.indptr) < table.shape[1])

@@ -1,4 +1,4 @@
-"""Growing the tree one scale at a time, and pruning it by held-out density."""
+"""Growing the tree one scale at a time, with every node fitted in every fold."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,6 @@ from pymc_geode.density.statistics import (
     in_row_order,
     squared_lengths,
 )
-from pymc_geode.multiscale import overlap
 from pymc_geode.multiscale.bands import band_edges, estimate_bands
 from pymc_geode.multiscale.candidates import roughly_complete
 from pymc_geode.multiscale.nodes import Cloud, Node, Subspace, Support
@@ -27,9 +26,6 @@ from pymc_geode.runtime import parallel_map
 SPARE_AXES = 128  # In a large frame, a node has at most this many more axes than rows.
 SPARE_BANDS = 2
 PATIENCE = 2  # A branch stops after this many splits in a row that gain nothing.
-EM_AXES = 8
-EM_ROWS_PER_AXIS = 10  # With fewer, EM would only confirm each row where it already is.
-EM_LEAVES = 4  # Two soft children may stand in for a subtree of up to this many leaves.
 
 # Given a node's rows and scale: which of them go right, or None for a leaf.
 type Splitter = Callable[[np.ndarray, int], np.ndarray | None]
@@ -62,6 +58,12 @@ class Branch:
             logp[rows] = theirs + np.log(len(rows) / len(logp))
         return logp
 
+    def by_leaves(self) -> np.ndarray:
+        """Its rows' log densities, each at its own leaf."""
+        if not self.children:
+            return self.log_density(self.own)
+        return self.joined([child.by_leaves() for child in self.children])
+
     def mixed(
         self, children: Sequence["Branch"], theirs: np.ndarray, least: float = 0
     ) -> np.ndarray:
@@ -92,7 +94,7 @@ class Grower:
         self.frame_of = self.folds if basis.cross_fit else np.full(len(self.folds), ALL_ROWS)
         self.least_noise = ROUNDING * sigma2
 
-    def _seen(self, rows: np.ndarray, subspaces: dict[int, Subspace]) -> Statistics:
+    def seen(self, rows: np.ndarray, subspaces: dict[int, Subspace]) -> Statistics:
         """Some rows, each on the subspace that was fitted without it."""
         found, frames = self.rows.take(rows), self.frame_of[rows]
         scores = np.empty((len(rows), subspaces[ALL_ROWS].rotation.shape[1]))
@@ -133,7 +135,7 @@ class Grower:
             for split, points in self.coordinates.items()
         }
         present = int(np.count_nonzero(subspaces[ALL_ROWS].spread))
-        own, price = self._seen(support.rows, subspaces), axis_price(self.units[rows])
+        own, price = self.seen(support.rows, subspaces), axis_price(self.units[rows])
         used, sigma2, u = estimate_bands(own, support.shares, present, price, self.least_noise)
         edges = band_edges(rank)
         bands = max(1, min(used + SPARE_BANDS, int(np.searchsorted(edges, present, "right")) - 1))
@@ -169,86 +171,6 @@ class Grower:
         while level:
             level = [c for found in parallel_map(divide, level, "Growing the tree") for c in found]
         return root
-
-    def _soft_pair(self, parent: Branch, min_leaf: int) -> tuple[list[Branch], np.ndarray] | None:
-        """Two children that share a node's rows by EM, and the log densities that they give them."""
-        node, rows = parent.node, parent.node.rows
-        wanted = node.edges[node.used] + 2
-        if len(rows) < max(EM_ROWS_PER_AXIS * wanted, 2 * min_leaf):
-            return None
-        points = self.coordinates[ALL_ROWS][rows]
-        axes = np.linalg.eigh(np.atleast_2d(np.cov(points.T)))[1][:, ::-1][
-            :, : min(wanted, EM_AXES)
-        ]
-        if not (found := overlap.two_normals(points @ axes, self.cloud.row_weight[rows])):
-            return None
-        parameters, right = axes.shape[1] * (axes.shape[1] + 3) / 2, found.component[:, 0] == 1
-        if 2 * min(right.sum(), (~right).sum()) < min_leaf:
-            return None
-        if parent.children:  # EM may only have found the cut again.
-            cut = np.isin(rows, parent.children[1].node.rows) != right[0]
-            if np.where(cut == right, 1 - found.share[:, 0], found.share[:, 0]).sum() < 1:
-                return None
-        children, theirs = [], []
-        for side in (int(right[0]), int(not right[0])):  # The first row goes left.
-            at, shares = found.of(side)
-            children.append(child := self.branch(rows[right == side], parent, (rows[at], shares)))
-            logp = child.log_density(self._seen(rows, child.subspaces))
-            theirs.append(logp + np.log(shares.sum() / len(rows)))
-        return children, parent.mixed(children, np.logaddexp(*theirs), parameters)
-
-    def prune(self, branch: Branch, min_leaf: int, max_depth: int | None) -> np.ndarray:
-        """Give each node no children, its own, or two soft ones, whichever predicts its rows best.
-
-        Returns those rows' log densities.
-        """
-        options: list[tuple[list[Branch], np.ndarray]] = [([], branch.log_density(branch.own))]
-        if children := branch.children:
-            below = [self.prune(child, min_leaf, max_depth) for child in children]
-            options.append((children, branch.mixed(children, branch.joined(below))))
-        branch.children, logp = max(options, key=lambda option: option[1].sum())
-        few = len(branch.leaves()) <= EM_LEAVES
-        if few and branch.failures < PATIENCE and branch.node.scale != max_depth:
-            soft = self._soft_pair(branch, min_leaf)
-            if soft and soft[1].sum() > logp.sum():
-                branch.children, logp = soft
-        return logp
-
-    def softened(self, root: Branch, n_axes: int) -> Branch:
-        """The tree again, after its leaves have shared out the rows by EM if they have enough.
-
-        A leaf that is left with no rows goes, and its sibling takes their parent's place.
-        """
-        leaves, rows = root.leaves(), root.node.rows
-        if (
-            len(leaves) < 3
-            or n_axes > EM_AXES
-            or len(rows) < EM_ROWS_PER_AXIS * n_axes * len(leaves)
-        ):
-            return root
-        labels = np.full(len(self.folds), -1)
-        for k, leaf in enumerate(leaves):
-            labels[leaf.node.rows] = k
-        points = self.coordinates[ALL_ROWS][rows, :n_axes]
-        found = overlap.many_normals(points, self.cloud.row_weight[rows], labels[rows])
-        labels[rows] = found.component[:, 0]
-        holds = np.bincount(labels[rows], minlength=len(leaves)) > 0
-        position = {leaf: k for k, leaf in enumerate(leaves) if holds[k]}
-
-        def rebuilt(old: Branch, parent: Branch | None) -> Branch:
-            below = [position[leaf] for leaf in old.leaves() if leaf in position]
-            alive = [child for child in old.children if position.keys() & child.leaves()]
-            if len(alive) == 1:
-                return rebuilt(alive[0], parent)
-            soft = None
-            if parent and not alive:
-                at, shares = found.of(below[0])
-                soft = rows[at], shares
-            new = self.branch(np.flatnonzero(np.isin(labels, below)), parent, soft)
-            new.children = [rebuilt(child, new) for child in alive]
-            return new
-
-        return rebuilt(root, None)
 
     def learn_nu(self, root: Branch) -> float:
         """The rows' degrees of freedom, from their out-of-fold distances at their leaves.

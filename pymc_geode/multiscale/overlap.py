@@ -25,17 +25,17 @@ class Shares(NamedTuple):
     component: np.ndarray  # (n, kept)
     share: np.ndarray  # (n, kept)
     logp: float
+    parameters: float  # Of one component.
+
+    @property
+    def price(self) -> float:
+        """What a component must gain in sample: about twice what its parameters do by chance."""
+        return self.parameters + np.log(len(self.share))
 
     def of(self, component: int) -> tuple[np.ndarray, np.ndarray]:
         """The positions of the rows that have a share in a component, and those shares."""
         at = np.nonzero((self.component == component) & (self.share > LEAST_SHARE))
         return at[0], self.share[at]
-
-
-def _price(points: np.ndarray) -> float:
-    """What a component must gain in sample: about twice what its parameters do by chance."""
-    n, m = points.shape
-    return m * (m + 3) / 2 + np.log(n)
 
 
 def _continued(points: np.ndarray, weights: np.ndarray, start: Shares, rounds: int) -> Shares:
@@ -46,7 +46,7 @@ def _continued(points: np.ndarray, weights: np.ndarray, start: Shares, rounds: i
     kernels.mixture.refine_normals(
         points, weights, count, rounds, tolerance, component, share, logp
     )
-    return Shares(component, share, float(logp))
+    return start._replace(component=component, share=share, logp=float(logp))
 
 
 def _refined(points: np.ndarray, weights: np.ndarray, labels: np.ndarray, rounds: int) -> Shares:
@@ -55,7 +55,8 @@ def _refined(points: np.ndarray, weights: np.ndarray, labels: np.ndarray, rounds
         labels[:, None].astype(np.int64), min(KEPT, int(labels.max()) + 1), axis=1
     )
     share = np.tile(np.eye(1, component.shape[1]), (len(labels), 1))
-    return _continued(points, weights, Shares(component, share, -np.inf), rounds)
+    m = points.shape[1]
+    return _continued(points, weights, Shares(component, share, -np.inf, m * (m + 3) / 2), rounds)
 
 
 def many_normals(points: np.ndarray, weights: np.ndarray, labels: np.ndarray) -> Shares:
@@ -82,7 +83,7 @@ def many_normals(points: np.ndarray, weights: np.ndarray, labels: np.ndarray) ->
             component=np.where(found.component == small, large, found.component)
         )
         merged = _continued(points, weights, merged, rounds)
-        if found.logp - merged.logp < _price(points):
+        if found.logp - merged.logp < found.price:
             found = merged
         else:
             refused[pair] = True
@@ -96,8 +97,8 @@ def two_normals(points: np.ndarray, weights: np.ndarray) -> Shares | None:
     for the EM algorithm"). They part the points along the first axis, along the direction of their
     skew, and along that of least kurtosis, or into two crosses.
     """
-    z = points - points.mean(axis=0)
-    z /= z.std(axis=0) + np.finfo(float).tiny
+    z = points - weights @ points / weights.sum()
+    z /= np.sqrt(weights @ z**2 / weights.sum()) + 1e-150
     pulled = z * (weights * np.square(z).sum(axis=1))[:, None]
     flat, peaked = (z @ np.linalg.eigh(pulled.T @ z)[1][:, [0, -1]]).T
     skewed = z @ pulled.sum(axis=0)
@@ -107,4 +108,4 @@ def two_normals(points: np.ndarray, weights: np.ndarray) -> Shares | None:
     trials = [_refined(z[trial], weights[trial], start[trial], TRIAL_ROUNDS) for start in starts]
     best = starts[np.argmax([found.logp for found in trials])]
     found, one = _refined(z, weights, best, MAX_ROUNDS), _refined(z, weights, 0 * best, 1)
-    return found if found.logp - one.logp > _price(z) else None
+    return found if found.logp - one.logp > found.price else None

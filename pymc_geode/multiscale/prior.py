@@ -14,7 +14,7 @@ from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_de
 from pymc_geode.multiscale.pairs import training
 from pymc_geode.multiscale.tree import Tree
 
-PRIOR_ROWS = 2.0
+PRIOR_ROWS = 5.0
 
 
 class StickRV(DrawnRV):
@@ -178,7 +178,7 @@ def multiscale_prior(
         It goes right with probability Beta(this, this).
     prior_rows : float, optional
         Each node's variances are centred on its held-out estimates, with the weight of this many
-        rows. The default, 2, only keeps a node that loses its rows from wandering off.
+        rows. The default, 5, only keeps a node that loses its rows from wandering off.
 
     Returns
     -------

@@ -13,8 +13,9 @@ from pymc_geode.density.basis import Basis
 from pymc_geode.density.crossfit import CrossFit, NoiseModel, checked_table, cross_fit_table
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.multiscale.bisection import NEIGHBOURS, bisect, nearest, neighbour_graph
-from pymc_geode.multiscale.growth import EM_AXES, Grower, Splitter
+from pymc_geode.multiscale.growth import Grower, Splitter
 from pymc_geode.multiscale.nodes import Cloud, Node, Subspace
+from pymc_geode.multiscale.pruning import EM_AXES, Limits, prune_branch, settled
 from pymc_geode.runtime import parallel_map, progress_bars, serial_blas
 from pymc_geode.tables.inputs import Table, per_row_table, whole_number
 
@@ -174,17 +175,17 @@ def _follow_paths(given: object, table: Table) -> Splitter:
 
 
 def _cut_graph(
-    graph: sparse.csr_array, usable: np.ndarray, min_leaf: int, depth: int | None, seed: RandomState
+    graph: sparse.csr_array, usable: np.ndarray, limits: Limits, seed: RandomState
 ) -> Splitter:
     """Split with METIS. The graph is over the usable rows."""
     position = np.cumsum(usable) - 1
     metis_seed = int(np.random.default_rng(seed).integers(2**30))
 
     def split(rows: np.ndarray, scale: int) -> np.ndarray | None:
-        if len(rows) < 2 * min_leaf or scale == depth:
+        if not limits.can_split(len(rows), scale):
             return None
         right = bisect(graph, position[rows], metis_seed)
-        return right if min(right.sum(), (~right).sum()) >= max(min_leaf // 2, 1) else None
+        return right if limits.can_keep(right) else None
 
     return split
 
@@ -223,6 +224,35 @@ def _cloud(found: CrossFit) -> tuple[Cloud, sparse.csr_array]:
 def _with_nu(basis: Basis, nu: float) -> Basis:
     held_out = [replace(part, nu=nu) for part in basis.held_out]
     return replace(basis, noise=replace(basis.noise, nu=nu), held_out=held_out)
+
+
+def _grow(
+    found: CrossFit,
+    cloud: Cloud,
+    split: Splitter,
+    max_dim: int | None,
+    pruning: Limits | None,
+    adaptive: bool,
+) -> tuple[float, Tree]:
+    """A tree, after the log density that its leaves give the training rows out of fold."""
+    basis, coordinates = found.basis, found.coordinates
+    possible = min(basis.max_dim, int(basis.varying.sum()) - 1)
+    rank = max(1, min(max_dim or possible, possible))
+    grower = Grower(basis, coordinates, cloud, rank)
+    root = grower.grow(split, patient=pruning is None)
+    if pruning:
+        with serial_blas():
+            logp = prune_branch(grower, root, pruning)
+            root = settled(grower, root, _telling_axes(found), pruning)
+    else:
+        logp = root.by_leaves()
+    basis = _with_nu(basis, grower.learn_nu(root) if adaptive else np.inf)
+    branches, scored = grower.finish(root, basis.noise.nu), sorted(set(coordinates) - {ALL_ROWS})
+    nodes, limit = [branch.node for branch in branches], rank if rank < possible else None
+    tree = Tree(basis, nodes, [coordinates[k] for k in scored], cloud, limit)
+    tree.__dict__["_by_fold"] = {k: [b.subspaces[k] for b in branches] for k in scored}
+    offsets = None if basis.columns is None else basis.columns.offsets
+    return float(logp.sum() + (0 if offsets is None else offsets.sum())), tree
 
 
 def fit_tree(
@@ -279,29 +309,27 @@ def fit_tree(
         table = checked_table(Y, max_dim, cross_fit, groups, noise)
         leaf = _least_leaf(table.shape[0], min_leaf, max_depth)
         split = None if paths is None else _follow_paths(paths, table)
-        found = cross_fit_table(
-            table,
-            cross_fit=cross_fit,
-            groups=groups,
-            noise=noise,
-            kinds=kinds,
-            detection_limit=detection_limit,
-            frame=_frame_size,
-        )
-        basis, coordinates, (cloud, graph) = found.basis, found.coordinates, _cloud(found)
-        split = split or _cut_graph(graph, basis.folds >= 0, leaf, max_depth, random_seed)
-        rank = max(1, min(max_dim or basis.max_dim, int(basis.varying.sum()) - 1))
-        grower, prune = Grower(basis, coordinates, cloud, rank), prune and paths is None
-        root = grower.grow(split, patient=not prune)
-        if prune:
-            with serial_blas():
-                grower.prune(root, leaf, max_depth)
-                root = grower.softened(root, _telling_axes(found))
-        basis = _with_nu(basis, grower.learn_nu(root) if noise == "adaptive" else np.inf)
-        branches = grower.finish(root, basis.noise.nu)
-    scored = sorted(set(coordinates) - {ALL_ROWS})
-    limit = rank if rank < min(basis.max_dim, basis.varying.sum() - 1) else None
-    nodes = [branch.node for branch in branches]
-    tree = Tree(basis, nodes, [coordinates[k] for k in scored], cloud, limit)
-    tree.__dict__["_by_fold"] = {k: [b.subspaces[k] for b in branches] for k in scored}
-    return tree
+
+        def grown(bend: bool) -> tuple[float, Tree]:
+            found = cross_fit_table(
+                table,
+                cross_fit=cross_fit,
+                groups=groups,
+                noise=noise,
+                kinds=kinds,
+                detection_limit=detection_limit,
+                frame=_frame_size,
+                bend=bend,
+            )
+            cloud, graph = _cloud(found)
+            usable, limits = found.basis.folds >= 0, Limits(leaf, max_depth)
+            splitter = split or _cut_graph(graph, usable, limits, random_seed)
+            pruning = limits if prune and paths is None else None
+            return _grow(found, cloud, splitter, max_dim, pruning, noise == "adaptive")
+
+        trees = [grown(bend=True)]
+        # To one normal, unequal clusters look like skew, and a curve would only bend them.
+        layer = trees[0][1].basis.columns
+        if layer is not None and layer.maps.curves is not None and kinds is None:
+            trees.append(grown(bend=False))
+    return max(trees, key=lambda found: found[0])[1]
