@@ -2,6 +2,7 @@
 #include "line_events.h"
 #include "line_regimes.h"
 #include "line_shared.h"
+#include "line_weights.h"
 
 /* All that makes the processes Gaussian and independent. */
 RECORD {
@@ -101,14 +102,10 @@ KERNEL line_draw(Random rng, Layout layout, Conditions given, Reals(n, l) residu
     FOR_PACKS(first, p->width) {
         run_filter(p, first, KNOWN_NEITHER, pass.records, NULL);
         draw_paths(p, &streams, pass.records, &pass.paths, first, largest);
-        Pack level = AT(pass.paths.start + first), slope = AT(pass.paths.trend + first);
+        add_up(p, &pass.paths, first, pass.records);
         FOR(t, p->n) {
             Index at = t * p->width + first;
-            level += p->steps[t].interval * slope + AT(p->jump + at), slope += AT(p->bend + at);
-            Pack value = level;
-            FOR(c, p->parts)
-                if (c != PART_NOISE && wanders(c)) value += AT(pass.paths.of[c] + at);
-            put(signal, t, first, value);
+            put(signal, t, first, pass.records[t]);
             put(jump, t, first, AT(p->jump + at)), put(bend, t, first, AT(p->bend + at));
         }
     }
@@ -146,13 +143,8 @@ static void read_probes(Chain *chain) {
     const Processes *p = &chain->p;
     FOR(i, chain->data.n_probes) {
         Index end = chain->data.probes.at[2 * i], j = chain->data.probes.at[2 * i + 1];
-        double value = chain->paths.start[j], slope = chain->paths.trend[j];
-        FOR(t, end + 1) {
-            value += p->steps[t].interval * slope;
-            if (p->cut[t]) value += p->jump[t * p->width + j], slope += p->bend[t * p->width + j];
-        }
-        FOR(c, p->parts)
-            if (wanders(c)) value += chain->paths.of[c][end * p->width + j];
+        add_up(p, &chain->paths, j - j % PACK, chain->records);
+        double value = chain->records[end][j % PACK] + chain->paths.of[PART_NOISE][end * p->width + j];
         FOR(b, chain->n_columns)
             value += chain->columns[end * chain->n_columns + b] * chain->weights[b * p->width + j];
         chain->probes[i] = value;
@@ -192,6 +184,7 @@ static void sweep(Chain *chain, Index block, int settling) {
     if (scalar == LOG_REGIME_STEP) move_regime_step(chain);
     else move_time_scale(chain, scalar);
     if (chain->k) move_scales(chain);
+    if (chain->k) draw_empty_rows(chain);
     draw_weights_and_paths(chain, block);
     read_probes(chain);
     if (chain->k) draw_shared(chain);

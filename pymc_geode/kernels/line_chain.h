@@ -64,6 +64,8 @@ typedef struct {
     double *log_likelihood, *tried_likelihood; /* (width) */
     Pack *records;                            /* A filter's for every pack. */
     Paths paths, unit_paths;
+    Processes bridge; /* Four processes, each of one part alone: short, smooth, level, slope. */
+    Paths bridge_paths;
     Evidence *evidence;
     double *probes;
     Arena rest; /* Each step takes its scratch from a copy. */
@@ -88,10 +90,15 @@ static void take_chain(Arena *arena, Chain *chain, Layout layout) {
     chain->records = TAKE(Pack, width / PACK * n * (chain->p.m + 2));
     chain->paths = take_paths(arena, n, width, parts);
     chain->unit_paths = take_paths(arena, n, padded(k), parts);
+    Layout four = layout;
+    four.l = 4, four.w = 0;
+    chain->bridge = take_processes(arena, four, PART_DRIFT);
+    chain->bridge.steps = chain->p.steps, chain->bridge.volatility = chain->p.volatility;
+    chain->bridge_paths = take_paths(arena, n, four.l, PART_DRIFT);
     chain->evidence = TAKE(Evidence, width / PACK);
     chain->probes = TAKE(double, chain->data.n_probes);
     /* More than any step takes. */
-    Index rest = (n + s + 2 * k + width + 8) * (2 * k + 8) + n * (2 * chain->prior.regimes + 32) +
+    Index rest = (n + s + 5 * (k + width) + 8) * (2 * k + 8) + n * (2 * chain->prior.regimes + 32) +
                  100 * width + 2 * chain->n_columns + 8 * chain->prior.regimes + 1000;
     chain->rest = (Arena){TAKE(double, rest), 0};
 }
@@ -144,6 +151,10 @@ static void load_chain(Chain *chain) {
         copy(row, state->shared.at + t * k, k);
         copy(row + k, data->regressors.at + t * q, q);
         copy(row + k + q, data->harmonics.at + t * data->s, data->s);
+    }
+    FOR(j, 4) {
+        FOR(c, PART_DRIFT) chain->bridge.log_variance[c * 4 + j] = c == j + 1 ? 0 : -100;
+        chain->bridge.floor[j] = 1e-9; /* For repeated inputs. */
     }
     update_residuals(chain);
     clear(chain->seen, width), clear(chain->seen_at, chain->n);

@@ -196,6 +196,7 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
         const Transition *s = p->steps + t;
         const double *waves = waves_at(p, m, t), h = p->volatility[t], d = s->interval;
         const Index at = t * p->width + first;
+        AHEAD(p->residual + at, p->width), AHEAD(p->excess + at, p->width);
         transit(s, a, 0);
         transit_both_sides(m, s, P, 0);
         Pack smooth = h * v.of[PART_SMOOTH], slope = h * d * v.of[PART_SLOPE];

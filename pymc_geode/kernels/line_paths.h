@@ -28,18 +28,23 @@ INLINE void write_parts(const int m, const double *waves, const Wanderer *w, Pac
     Pack values[MAX_PARTS] = {noise, w->x[X_SHORT], w->x[X_SMOOTH], w->walk, w->x[X_LEVEL]};
     EACH(j, m - X_WAVES) values[PART_DRIFT] += waves[j] * w->x[X_WAVES + j];
     EACH(c, m == X_WAVES ? PART_TREND : PART_SEASON)
-        if (wanders(c)) AT(paths->of[c] + at) = values[c] + (adding ? AT(paths->of[c] + at) : NOTHING);
+        if (wanders(c)) {
+            AHEAD(paths->of[c] + at, paths->width);
+            AT(paths->of[c] + at) = values[c] + (adding ? AT(paths->of[c] + at) : NOTHING);
+        }
 }
 
 INLINE void prior_paths_sized(const int m, const Processes *p, Streams *streams, const Pack *variance,
                               const Paths *paths, Index first) {
-    Pack sd[MAX_PARTS], z[8 + N_WAVES];
+    Pack sd[MAX_PARTS], normals[16][8 + N_WAVES];
     EACH(c, MAX_PARTS) sd[c] = pack_sqrt(variance[c]);
     Wanderer w = {{NOTHING}};
     FOR(t, p->n) {
         const Transition *s = p->steps + t;
         double root = sqrt(p->volatility[t]), walk = root * s->root_interval;
-        pack_normals(streams, z, 7 + m - X_WAVES);
+        const Index each = 7 + m - X_WAVES; /* Normals come faster in long runs. */
+        if (t % 16 == 0) pack_normals(streams, normals[0], each * smaller(16, p->n - t));
+        const Pack *z = normals[0] + each * (t % 16);
         transit(s, w.x, 0);
         w.x[X_SHORT] += root * s->short_r * sd[PART_SHORT] * z[0];
         w.x[X_SMOOTH] += root * s->r[0] * sd[PART_SMOOTH] * z[1];
@@ -72,13 +77,14 @@ INLINE void draw_paths_sized(const int m, const Processes *p, Streams *streams, 
     v.of[PART_NOISE] += v.floor / largest;
     prior_paths(p, streams, v.of, paths, first);
 
-    Pack z[2], a[X_ALL] = {NOTHING}, r[X_ALL] = {NOTHING}, start_sd = AT(p->start_sd + first);
+    Pack z[4], a[X_ALL] = {NOTHING}, r[X_ALL] = {NOTHING}, start_sd = AT(p->start_sd + first);
     pack_normals(streams, z, 2);
     Pack level = AT(paths->start + first) = start_sd * z[0];
     Pack slope = AT(paths->trend + first) = pack_sqrt(v.of[PART_TREND]) * z[1];
     FOR(t, p->n) {
         Index at = t * p->width + first;
         double h = p->volatility[t];
+        AHEAD(p->spike + at, p->width);
         level += p->steps[t].interval * slope;
         if (p->cut[t]) {
             pack_normals(streams, z, 2);
@@ -137,4 +143,17 @@ INLINE void draw_paths_sized(const int m, const Processes *p, Streams *streams, 
 static void draw_paths(const Processes *p, Streams *streams, Pack *records, const Paths *paths,
                        Index first, double largest) {
     SIZED(p, draw_paths_sized, p, streams, records, paths, first, largest);
+}
+
+/* Write the noiseless processes that one pack's paths and events add up to. */
+static void add_up(const Processes *p, const Paths *paths, Index first, Pack *signal) {
+    Pack level = AT(paths->start + first), slope = AT(paths->trend + first);
+    FOR(t, p->n) {
+        Index at = t * p->width + first;
+        level += p->steps[t].interval * slope;
+        if (p->cut[t]) level += AT(p->jump + at), slope += AT(p->bend + at);
+        signal[t] = level;
+        FOR(c, p->parts)
+            if (c != PART_NOISE && wanders(c)) signal[t] += AT(paths->of[c] + at);
+    }
 }

@@ -5,6 +5,7 @@
  * scale with the volatility at once. They take a few steps to, so it serves as a proposal. */
 typedef struct {
     Index begin, end;
+    double shift;            /* Of every regime's variance, as a first switch would shift them. */
     double *score, *forward; /* (end - begin, regimes): log likelihoods and filtered chances. */
     double log_total;
 } Surrogate;
@@ -20,9 +21,9 @@ static void filter_regimes(const Chain *chain, Arena rest, const Index *regime, 
     Arena *arena = &rest;
     Index count = chain->prior.regimes;
     double step = regime_step(chain), mean = mean_regime(regime, chain->n);
-    double *precision = TAKE(double, count), tops = 0;
+    double *precision = TAKE(double, count);
     LogSum total = EMPTY_LOG_SUM;
-    FOR(r, count) precision[r] = exp(step * (mean - r));
+    FOR(r, count) precision[r] = exp(step * (mean + s->shift - r));
     for (Index t = s->begin; t < s->end; t++) {
         double *score = s->score + (t - s->begin) * count, *chance = s->forward + (t - s->begin) * count;
         double squares = pack_sum(surprise[t]) * chain->p.volatility[t], top = -INFINITY;
@@ -53,6 +54,12 @@ static double log_lift(const Chain *chain, const Surrogate *s, const Index *regi
     return total;
 }
 
+static Index count_switches(const Chain *chain) {
+    Index switches = 0;
+    FOR(t, chain->n - 1) switches += chain->state.regime.at[t + 1] != chain->state.regime.at[t];
+    return switches;
+}
+
 /* Propose the regimes in a random window by forward filtering and backward sampling (Chib 1996).
  * This also brings the chain's log likelihood up to date. */
 static void move_regimes(Chain *chain) {
@@ -61,8 +68,13 @@ static void move_regimes(Chain *chain) {
     Pack *surprise = TAKE(Pack, n);
     double before = filter_all(chain, chain->log_likelihood, surprise);
     if (count == 1) return;
+    if (!count_switches(chain)) { /* One regime throughout is the same as any other. */
+        regime[0] = (Index)(count * uniform(chain->rng));
+        FOR(t, n) regime[t] = regime[0];
+    }
+    double shift = uniform(chain->rng) < 0.5 ? 0 : uniform(chain->rng) - 0.5;
     double reach = n * pow(n, -0.7 * square(uniform(chain->rng))) / 2, middle = n * uniform(chain->rng);
-    Surrogate s = {larger(middle - reach, 0), smaller(middle + reach + 1, n), TAKE(double, n * count),
+    Surrogate s = {larger(middle - reach, 0), smaller(middle + reach + 1, n), shift, TAKE(double, n * count),
                    TAKE(double, n * count)};
     Index *tried = TAKE(Index, n);
     filter_regimes(chain, rest, regime, surprise, &s);
@@ -89,9 +101,7 @@ static void move_regimes(Chain *chain) {
 static void move_regime_step(Chain *chain) {
     const Index *regime = chain->state.regime.at;
     double *value = chain->state.scalars.at + LOG_REGIME_STEP, before = *value;
-    Index switches = 0;
-    FOR(t, chain->n - 1) switches += regime[t + 1] != regime[t];
-    if (!switches) {
+    if (!count_switches(chain)) {
         *value = chain->prior.scalar_mean.at[LOG_REGIME_STEP] +
                  chain->prior.scalar_sd.at[LOG_REGIME_STEP] * random_standard_normal(chain->rng);
         return;

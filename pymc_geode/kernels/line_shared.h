@@ -1,178 +1,130 @@
-/* The loadings and other coefficients, and the shared processes. */
-#include "line_variances.h"
-
-/* Some of the columns, whose weights are drawn together. */
-typedef struct {
-    Index size, column[BLOCK];
-    double common[BLOCK]; /* The mean of a shared process's loadings. */
-    double *values;       /* (n, size) */
-} Block;
-
-static Block choose_block(Chain *chain, Arena *arena, Index most) {
-    Block block = {0};
-    Index wanted = smaller(smaller(most, BLOCK), chain->n_columns);
-    FOR(j, chain->n_columns)
-        if (uniform(chain->rng) * (chain->n_columns - j) < wanted - block.size)
-            block.column[block.size++] = j;
-    block.values = TAKE(double, chain->n * block.size);
-    FOR(t, chain->n)
-        FOR(b, block.size)
-            block.values[t * block.size + b] = chain->columns[t * chain->n_columns + block.column[b]];
-    double precision = chain->d + 1 / square(chain->prior.common_loading_sd);
-    FOR(b, block.size)
-        block.common[b] = sum(chain->weights + block.column[b] * chain->width, chain->d) / precision +
-                          random_standard_normal(chain->rng) / sqrt(precision);
-    return block;
-}
-
-/* Whiten the block's columns by one pack's filters, and take their products with each other and,
- * in the last row, with the residuals (de Jong 1991). */
-INLINE void block_products_sized(const int m, const Processes *p, const Block *block,
-                                 const Pack *records, Pack products[][BLOCK + 1]) {
-    enum { RUN = 8 };
-    Index size = block->size;
-    Pack a[BLOCK][X_ALL], white[BLOCK + 1][RUN];
-    memset(a, 0, sizeof a[0] * size);
-    FOR(i, size + 1) memset(products[i], 0, sizeof(Pack) * (i + 1));
-    for (Index begin = 0; begin < p->n; begin += RUN) {
-        if (begin + RUN > p->n) memset(white, 0, sizeof white);
-        FOR(i, smaller(RUN, p->n - begin)) {
-            const Index t = begin + i;
-            const Transition step = p->steps[t];
-            Pack record[X_ALL + 2];
-            EACH(j, m + 2) record[j] = records[t * (m + 2) + j];
-            Pack root = pack_sqrt(PRECISION(record));
-            FOR(b, size) {
-                Pack x[X_ALL], value = all(block->values[t * size + b]);
-                EACH(j, m) x[j] = a[b][j];
-                transit(&step, x, 0);
-                white[b][i] = root * absorb(m, waves_at(p, m, t), record, x, value);
-                EACH(j, m) a[b][j] = x[j];
-            }
-            white[size][i] = root * INNOVATION(record);
-        }
-        FOR(i, size + 1) {
-            Pack row[RUN];
-            EACH(r, RUN) row[r] = white[i][r];
-            FOR(j, i + 1) {
-                Pack total = products[i][j];
-                EACH(r, RUN) total += row[r] * white[j][r];
-                products[i][j] = total;
-            }
-        }
-    }
-}
-
-/* Draw one pack's weights on a block, with its processes integrated out. */
-static void draw_weights(Chain *chain, const Block *block, Index first, const Pack *records) {
-    Index size = block->size, width = chain->width, harmonics = chain->n_columns - chain->data.s;
-    Pack products[BLOCK + 1][BLOCK + 1], sd[BLOCK], change[BLOCK], z[BLOCK], own, any;
-    SIZED(&chain->p, block_products_sized, &chain->p, block, records, products);
-    FOR(i, PACK) own[i] = first + i < chain->d, any[i] = first + i < chain->l;
-    Pack season_sd = any * pack_sqrt(variances_at(&chain->p, first).of[PART_SEASON]);
-    /* A weight is its prior mean plus sd times a unit normal. One that is fixed has sd 0. */
-    FOR(b, size) {
-        Index j = block->column[b];
-        sd[b] = j < chain->k ? own : j < harmonics ? own * chain->prior.coefficient_sd : season_sd;
-        Pack to_mean = (j < chain->k ? block->common[b] : 0) - AT(chain->weights + j * width + first);
-        change[b] = sd[b] > 0 ? to_mean : NOTHING;
-    }
-    Pack *score = products[size];
-    FOR(i, size) {
-        FOR(j, size) score[i] -= (j <= i ? products[i][j] : products[j][i]) * change[j];
-        score[i] *= sd[i];
-    }
-    FOR(i, size)
-        FOR(j, i + 1) products[i][j] = products[i][j] * sd[i] * sd[j] + (double)(i == j);
-    pack_cholesky(products[0], size, BLOCK + 1);
-    pack_solve_lower(products[0], size, BLOCK + 1, score);
-    pack_normals(&chain->streams, z, size);
-    FOR(b, size) score[b] += z[b];
-    pack_solve_upper(products[0], size, BLOCK + 1, score);
-    FOR(b, size) {
-        change[b] += sd[b] * score[b];
-        /* Rounding can spoil the factor when noiseless series meet collinear columns. */
-        change[b] = score[0] == score[0] ? change[b] : NOTHING;
-        AT(chain->weights + block->column[b] * width + first) += change[b];
-    }
-    FOR(t, chain->n) {
-        Pack moved = NOTHING;
-        FOR(b, size) moved += block->values[t * size + b] * change[b];
-        AT(chain->p.residual + t * width + first) -= moved;
-    }
-}
-
-/* Draw a block of weights, and then every part of every process. */
-static void draw_weights_and_paths(Chain *chain, Index most) {
-    Arena rest = chain->rest;
-    Block block = choose_block(chain, &rest, most);
-    double largest = largest_volatility(&chain->p);
-    FOR_PACKS(first, chain->width) {
-        run_filter(&chain->p, first, KNOWN_NEITHER, chain->records, NULL);
-        if (block.size && (first < chain->d || chain->data.s))
-            draw_weights(chain, &block, first, chain->records);
-        draw_paths(&chain->p, &chain->streams, chain->records, &chain->paths, first, largest);
-    }
-}
-
-/* How far one part of the shared processes moves, when it is redrawn given each series' total of
- * that part: own plus loadings times shared.
+/* The shared processes.
  *
- * A part has the same covariance over the inputs in every process, up to its variance. So each of
- * its rows is a static factor model with one precision, and the noise of the draw is `unit`, a
- * prior draw of the part at unit variance. `part` is (rows, width), and `change` (rows, k). */
-static void redraw_part(const Chain *chain, Arena rest, Index c, const double *part, Index rows,
-                        const double *unit, double *change) {
-    Arena *arena = &rest;
-    Index d = chain->d, k = chain->k, width = chain->width, wide = padded(k);
-    double *precision = TAKE(double, k * k), *gain = TAKE(double, k * width);
-    double *root = TAKE(double, k * k), *inverse = TAKE(double, width);
-    double *map = TAKE(double, width * k), *noise = TAKE(double, rows * k);
+ * Drawing them given the series' own processes would hardly move when the series are smooth. So
+ * each part is redrawn given every series' total of that part, own plus loadings times shared, and
+ * the own processes make up the difference. A part has the same covariance over the inputs in every
+ * process, up to its variance. Its rows are therefore static factor models with one precision. */
+#include "line_chain.h"
+
+/* One part's factor model. With precision L L', `root` (k, k) is L^-1, and `gain` (width, k) takes
+ * the processes' values to the mean of L' times the shared processes' change. */
+typedef struct {
+    double *precision, *root, *gain; /* The first is each process's. */
+} FactorModel;
+
+static FactorModel factor_model(const Chain *chain, Arena *arena, Index c) {
+    Index k = chain->k, width = chain->width;
+    FactorModel model = {TAKE(double, width), TAKE(double, k * k), TAKE(double, width * k)};
+    Arena rest = *arena;
+    arena = &rest;
+    double *scaled = TAKE(double, width * k), *factor = TAKE(double, k * k), *roots = TAKE(double, width);
     double floor_share = c == PART_NOISE ? 1 / largest_volatility(&chain->p) : 0;
     FOR_PACKS(first, width) {
         Pack variance = pack_exp(AT(chain->p.log_variance + c * width + first));
         variance += floor_share * AT(chain->p.floor + first);
         /* A series with no values says nothing, and is left out. */
-        AT(inverse + first) = AT(chain->seen + first) > 0 ? 1 / pack_sqrt(variance) : NOTHING;
+        AT(model.precision + first) = AT(chain->seen + first) > 0 ? 1 / variance : NOTHING;
+        AT(roots + first) = pack_sqrt(AT(model.precision + first));
     }
+    FOR(j, width)
+        FOR(i, k) scaled[j * k + i] = chain->weights[i * width + j] * roots[j];
+    clear(factor, k * k), clear(model.root, k * k), clear(model.gain, width * k);
+    add_column_products(factor, 1, scaled, width, k);
+    if (cholesky(factor, k)) return model; /* Spoilt by rounding: the part stays as it is. */
+    FOR(i, k) model.root[i * k + i] = 1;
+    solve_columns(factor, model.root, k, k, 0);
     FOR(i, k)
-        FOR(j, width) gain[i * width + j] = chain->weights[i * width + j] * inverse[j];
-    clear(precision, k * k), clear(change, rows * k);
-    add_row_products(precision, 1, gain, k, width);
-    if (cholesky(precision, k)) return;
-    FOR(i, k)
-        FOR(j, width) gain[i * width + j] *= inverse[j];
-    /* With precision L L', root is L^-1, and the change is (part gain' root' + unit) root. */
-    FOR(i, k * k) root[i] = i % (k + 1) == 0;
-    solve_columns(precision, root, k, k, 0);
-    FOR(i, k)
-        FOR(j, width) map[j * k + i] = gain[i * width + j];
-    FOR(i, k)
-        FOR(j, k) precision[i * k + j] = root[j * k + i];
-    multiply(gain, map, precision, width, k, k);
-    multiply(noise, part, gain, rows, width, k);
-    FOR(t, rows) add_scaled(noise + t * k, 1, unit + t * wide, k);
-    multiply(change, noise, root, rows, k, k);
+        FOR(j, k) factor[i * k + j] = model.root[j * k + i];
+    multiply(model.gain, scaled, factor, width, k, k);
+    FOR(j, width)
+        FOR(i, k) model.gain[j * k + i] *= roots[j];
+    return model;
 }
 
-/* Redraw the shared processes, part by part, while the series' own ones make up the difference.
- * Drawing them given the own processes instead would hardly move when the series are smooth. */
+/* The change (rows, k) in a part of the shared processes. `part` (rows, width) is the part now, and
+ * `unit` a draw of it from its prior at unit variance. */
+static void redraw_part(const Chain *chain, Arena rest, const FactorModel *model, const double *part,
+                        Index rows, const double *unit, double *change) {
+    Arena *arena = &rest;
+    Index k = chain->k;
+    double *whitened = TAKE(double, rows * k);
+    multiply(whitened, part, model->gain, rows, chain->width, k);
+    FOR(t, rows) add_scaled(whitened + t * k, 1, unit + t * padded(k), k);
+    multiply(change, whitened, model->root, rows, k, k);
+}
+
+/* In a gap, a series' totals are only the sampler's own draws, and they hold back the shared
+ * processes that depend on it most. This lets them go: in the gaps of series j, each part of the
+ * shared processes moves along the direction in which j pulls it, and only the other series resist.
+ *
+ * Weighted by that resistance, the parts' values add up to one process at unit variance, which is
+ * redrawn in the gaps given its other values. Each lane of `bridge` does that for one part. */
+static void free_gaps(Chain *chain, Arena rest, const FactorModel *models, Index j) {
+    Arena *arena = &rest;
+    Index n = chain->n, k = chain->k, width = chain->width, wide = chain->bridge.width;
+    double *direction = TAKE(double, PART_TREND * k), *shift = TAKE(double, PART_TREND * width);
+    double *pull = TAKE(double, width), *before = TAKE(double, PART_TREND * n);
+#define IN_GAP(t) isnan(chain->data.values.at[(t) * chain->d + j])
+    FOR(c, PART_TREND) {
+        double *along = direction + c * k, *moved = shift + c * width;
+        clear(along, k), clear(moved, width);
+        FOR(i, k) add_scaled(along, models[c].gain[j * k + i], models[c].root + i * k, k);
+        FOR(i, k) add_scaled(moved, along[i], chain->weights + i * width, width);
+        moved[j] = 0;
+        FOR(i, width) pull[i] = moved[i] * models[c].precision[i];
+        double resistance = dot(pull, moved, width), unit = resistance > 0 ? 1 / sqrt(resistance) : 0;
+        FOR(i, k) along[i] *= unit;
+        FOR(i, width) moved[i] *= unit;
+        FOR(t, n) {
+            if (c == PART_NOISE && !IN_GAP(t)) continue;
+            before[c * n + t] = unit * dot(pull, chain->paths.of[c] + t * width, width);
+            if (c != PART_NOISE) chain->bridge.residual[t * wide + c - 1] = IN_GAP(t) ? NAN : before[c * n + t];
+        }
+    }
+    FOR_PACKS(first, wide) {
+        run_filter(&chain->bridge, first, KNOWN_NEITHER, chain->records, NULL);
+        draw_paths(&chain->bridge, &chain->streams, chain->records, &chain->bridge_paths, first,
+                   largest_volatility(&chain->p));
+    }
+    FOR(t, n) {
+        if (!IN_GAP(t)) continue;
+        FOR(c, PART_TREND) {
+            double after = c == PART_NOISE ? sqrt(chain->p.volatility[t]) * random_standard_normal(chain->rng)
+                                           : chain->bridge_paths.of[c][t * wide + c - 1];
+            double size = before[c * n + t] - after;
+            add_scaled(chain->columns + t * chain->n_columns, size, direction + c * k, k);
+            add_scaled(chain->paths.of[c] + t * width, -size, shift + c * width, width);
+        }
+    }
+#undef IN_GAP
+}
+
+/* Needs the paths that draw_weights_and_paths has left. */
 static void draw_shared(Chain *chain) {
     Arena rest = chain->rest, *arena = &rest;
     const Paths *unit = &chain->unit_paths;
     Index n = chain->n, k = chain->k, s = chain->data.s, width = chain->width, wide = unit->width;
     double *change = TAKE(double, larger(n, s) * k), *normals = TAKE(double, (s + 1) * wide);
+    FactorModel models[MAX_PARTS];
+    FOR(c, chain->prior.c) models[c] = factor_model(chain, arena, c);
+
+    double gappy = 0; /* The more is shared, the more series are freed in a sweep. */
+    FOR(j, chain->d) gappy += chain->seen[j] > 0 && chain->seen[j] < n;
+    FOR(j, chain->d)
+        if (chain->seen[j] > 0 && chain->seen[j] < n && uniform(chain->rng) * gappy < fmin(k / 4.0, 4))
+            free_gaps(chain, rest, models, j);
+
     Pack ones[MAX_PARTS];
     EACH(c, MAX_PARTS) ones[c] = all(1);
     FOR_PACKS(first, wide) prior_paths(&chain->p, &chain->streams, ones, unit, first);
     FOR(c, chain->prior.c)
         if (wanders(c)) {
-            redraw_part(chain, rest, c, chain->paths.of[c], n, unit->of[c], change);
+            redraw_part(chain, rest, models + c, chain->paths.of[c], n, unit->of[c], change);
             FOR(t, n) add_scaled(chain->columns + t * chain->n_columns, 1, change + t * k, k);
         }
 
     random_standard_normal_fill(chain->rng, (s + 1) * wide, normals);
-    redraw_part(chain, rest, PART_TREND, chain->paths.trend, 1, normals, change);
+    redraw_part(chain, rest, models + PART_TREND, chain->paths.trend, 1, normals, change);
     double elapsed = 0;
     FOR(t, n) {
         elapsed += chain->p.steps[t].interval;
@@ -180,7 +132,7 @@ static void draw_shared(Chain *chain) {
     }
     if (s) {
         double *season = chain->weights + (chain->n_columns - s) * width;
-        redraw_part(chain, rest, PART_SEASON, season, s, normals + wide, change);
+        redraw_part(chain, rest, models + PART_SEASON, season, s, normals + wide, change);
         FOR(i, s) {
             FOR(j, k) add_scaled(season + i * width, -change[i * k + j], chain->weights + j * width, width);
             FOR(t, n)
@@ -191,44 +143,31 @@ static void draw_shared(Chain *chain) {
     update_residuals(chain);
 }
 
-static double loadings_log_prior(const Chain *chain, Index j) {
-    const double *loadings = chain->weights + j * chain->width;
-    Exchangeable prior = exchangeable(1, chain->prior.common_loading_sd, chain->d);
-    return (prior.common * square(sum(loadings, chain->d)) - dot(loadings, loadings, chain->d)) / 2;
-}
-
-/* Multiply a shared process by exp(step), and divide its loadings. The season's coefficients grow
- * with their deviation, so their prior and their Jacobian cancel. Returns the change in the log
- * prior of the rest, with its Jacobian. */
-static double rescale(Chain *chain, Index j, double step) {
-    Index lane = chain->d + j, width = chain->width, s = chain->data.s;
-    double factor = exp(step), before = loadings_log_prior(chain, j) + variance_log_prior(chain, lane);
-    FOR(t, chain->n) {
-        chain->columns[t * chain->n_columns + j] *= factor;
-        chain->p.residual[t * width + lane] *= factor;
+/* Where no series has a value, the shared processes have gaps of their own. */
+static void draw_empty_rows(Chain *chain) {
+    Processes *p = &chain->p;
+    Index empty = 0, d = chain->d;
+    FOR(t, chain->n) empty += chain->seen_at[t] == chain->k;
+    if (!empty) return;
+#define FOR_EMPTY(t, j, begin, end)                                                                \
+    FOR(t, chain->n)                                                                               \
+        if (chain->seen_at[t] == chain->k)                                                         \
+            for (Index j = larger(begin, d); j < smaller(end, chain->l); j++)
+    FOR_EMPTY(t, j, d, chain->l) {
+        chain->columns[t * chain->n_columns + j - d] -= p->residual[t * p->width + j];
+        p->residual[t * p->width + j] = NAN;
     }
-    FOR(i, chain->d) chain->weights[j * width + i] /= factor;
-    FOR(i, s) chain->weights[(chain->n_columns - s + i) * width + lane] *= factor;
-    FOR(c, chain->prior.c) chain->p.log_variance[c * width + lane] += 2 * step;
-    return loadings_log_prior(chain, j) + variance_log_prior(chain, lane) - before +
-           (chain->n - chain->d) * step;
-}
-
-/* The data doesn't see how a product divides between a shared process and its loadings, and the
- * other moves change that slowly (Liu and Sabatti 2000). */
-static void move_scales(Chain *chain) {
-    for (Index first = chain->d / PACK * PACK; first < chain->width; first += PACK) {
-        Index begin = larger(chain->d - first, 0), end = smaller(PACK, chain->l - first);
-        Pack step, log_ratio = -AT(chain->log_likelihood + first);
-        for (Index i = begin; i < end; i++) {
-            step[i] = random_standard_normal(chain->rng) * 1.6 / sqrt(chain->d + 1.0);
-            log_ratio[i] += rescale(chain, first + i - chain->d, step[i]);
+    for (Index first = d - d % PACK; first < p->width; first += PACK) {
+        Variances v = variances_at(p, first);
+        run_filter(p, first, KNOWN_NEITHER, chain->records, NULL);
+        draw_paths(p, &chain->streams, chain->records, &chain->paths, first, largest_volatility(p));
+        add_up(p, &chain->paths, first, chain->records);
+        FOR_EMPTY(t, j, first, first + PACK) {
+            Index at = t * p->width + j, i = j - first;
+            double noise = v.floor[i] + p->volatility[t] * (v.of[PART_NOISE][i] + p->excess[at] * v.usual[i]);
+            p->residual[at] = chain->records[t][i] + sqrt(noise) * random_standard_normal(chain->rng);
+            chain->columns[t * chain->n_columns + j - d] += p->residual[at];
         }
-        Pack log_likelihood = run_filter(&chain->p, first, KNOWN_NEITHER, NULL, NULL);
-        for (Index i = begin; i < end; i++)
-            if (accept(chain->rng, log_ratio[i] + log_likelihood[i]))
-                chain->log_likelihood[first + i] = log_likelihood[i];
-            else
-                rescale(chain, first + i - chain->d, -step[i]);
     }
+#undef FOR_EMPTY
 }

@@ -10,6 +10,7 @@ typedef uint64_t Bits __attribute__((vector_size(8 * PACK), aligned(8)));
 
 #define EACH(i, n) _Pragma("GCC unroll 9") for (int i = 0; i < (n); i++)
 #define NOTHING ((Pack){0})
+#define AHEAD(address, stride) __builtin_prefetch((address) + 8 * (stride))
 #define AT(address) (*(Pack *)(address))
 
 INLINE Index padded(Index n) { return (n + PACK - 1) / PACK * PACK; }
@@ -52,7 +53,7 @@ INLINE Pack pack_log(Pack x) {
     return ((x > 0) & (x < INFINITY)) ? k * M_LN2 + s * series : all(NAN);
 }
 
-/* A xoshiro256+ generator (Blackman and Vigna 2021) in each lane, seeded from NumPy's. A sweep
+/* A xoshiro256++ generator (Blackman and Vigna 2021) in each lane, seeded from NumPy's. A sweep
  * takes about ten normals per entry of the data, which one at a time would be most of its cost. */
 typedef struct {
     Bits s[4];
@@ -65,32 +66,43 @@ static Streams seed_streams(Random rng) {
     return streams;
 }
 
-/* In (0, 1]. */
-INLINE Pack pack_uniform(Streams *streams) {
-    Bits *s = streams->s, bits = s[0] + s[3], shifted = s[1] << 17;
+INLINE Bits next_bits(Streams *streams) {
+    Bits *s = streams->s, total = s[0] + s[3], bits = (total << 23 | total >> 41) + s[0];
+    Bits shifted = s[1] << 17;
     s[2] ^= s[0], s[3] ^= s[1], s[1] ^= s[2], s[0] ^= s[3], s[2] ^= shifted;
     s[3] = s[3] << 45 | s[3] >> 19;
-    return 2 - (Pack)(bits >> 12 | (Bits)all(1));
+    return bits;
 }
 
-/* Box and Muller (1958). A quarter of the angle is small enough for a short series. `z` needs
- * room for an even count. */
+/* In (0, 1]. */
+INLINE Pack pack_uniform(Streams *streams) {
+    return 2 - (Pack)(next_bits(streams) >> 12 | (Bits)all(1));
+}
+
+/* Box and Muller (1958) in single precision, which reaches 6.6 deviations. A quarter of the angle
+ * is small enough for a short series. `z` needs room for a multiple of 4. */
 static void pack_normals(Streams *streams, Pack *z, Index count) {
+    typedef float Floats __attribute__((vector_size(8 * PACK)));
+    typedef int32_t Words __attribute__((vector_size(8 * PACK)));
+    const int32_t root_half = 0x3f3504f3; /* The bits of sqrt(1 / 2). */
     Streams own = *streams;
-    for (Index i = 0; i < count; i += 2) {
-        Pack radius = pack_sqrt(-2 * pack_log(pack_uniform(&own)));
-        Pack angle = (pack_uniform(&own) - 0.5) * M_PI_2, sine = all(1), cosine = all(1);
-        EACH(j, 6) {
-            const double top = 12 - 2 * j;
-            sine = 1 - sine * (angle * angle * (1 / (top * (top + 1))));
-            cosine = 1 - cosine * (angle * angle * (1 / (top * (top - 1))));
-        }
-        sine *= angle;
+    for (Index i = 0; i < count; i += 4) {
+        Floats u = __builtin_convertvector((Words)next_bits(&own) & 0x7fffffff, Floats) + 0.5f;
+        Words k = ((Words)u - root_half) >> 23;
+        Floats m = (Floats)((Words)u - (k << 23)), s = (m - 1) / (m + 1), s2 = s * s;
+        Floats radius = __builtin_convertvector(31 - k, Floats) * (float)(2 * M_LN2) -
+                        s * (4 + s2 * (4.0f / 3 + s2 * (4.0f / 5 + s2 * (4.0f / 7))));
+        EACH(j, 2 * PACK) radius[j] = __builtin_sqrtf(radius[j]);
+        Floats a = __builtin_convertvector((Words)next_bits(&own), Floats) * (float)(M_PI_4 * 0x1p-31);
+        Floats a2 = a * a, sine = a * (1 - a2 * (1.0f / 6 - a2 * (1.0f / 120 - a2 * (1.0f / 5040))));
+        Floats cosine = 1 - a2 * (0.5f - a2 * (1.0f / 24 - a2 * (1.0f / 720 - a2 * (1.0f / 40320))));
         EACH(doubling, 2) {
-            Pack product = 2 * sine * cosine;
+            Floats product = 2 * sine * cosine;
             cosine = cosine * cosine - sine * sine, sine = product;
         }
-        z[i] = radius * cosine, z[i + 1] = radius * sine;
+        Floats pair[2] = {radius * cosine, radius * sine};
+#pragma omp simd
+        for (int j = 0; j < 4 * PACK; j++) ((double *)(z + i))[j] = ((float *)pair)[j];
     }
     *streams = own;
 }

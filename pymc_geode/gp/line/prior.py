@@ -67,4 +67,6 @@ def choose_prior(centre: np.ndarray, span: float, places: int, regimes: int, giv
     }
     mean, sd = np.transpose([scalars[name] for name in SCALARS]).copy()
     shares = np.array([1 / (processes + 1), 0.25, 0.8])
-    return Prior(centre, mean, sd, shares, 0.25 / places, regimes)
+    # Series' variances waver together, so a wide panel would otherwise switch at every gust.
+    switch_rate = 0.25 / places * np.exp(-min(processes - 1, 800) / 4)
+    return Prior(centre, mean, sd, shares, switch_rate, regimes)

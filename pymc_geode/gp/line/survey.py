@@ -112,7 +112,7 @@ def count_shared(white: np.ndarray) -> int:
     probabilistic PCA (Tipping and Bishop 1999). Several series always share at least one."""
     rows, _ = _standard_rows(white)
     width = int(rows.any(axis=0).sum())
-    most = min(MAX_SHARED, width - 1, len(rows) // 3)
+    most = min(MAX_SHARED, width - 1, 2 * width // 3, len(rows) // 3)
     if most <= 1:
         return max(most, 0)
     loss, others = np.zeros(most), width - np.arange(1, most + 1)
