@@ -151,12 +151,12 @@ static void read_probes(Chain *chain) {
     }
 }
 
-/* The mean over the series of the log variance of one usual step, own and shared parts together. */
-static double roughness(const Chain *chain) {
+/* Each series' variance in one usual step, own and shared parts together. */
+static void read_roughness(const Chain *chain, double *roughness) {
     Arena rest = chain->rest, *arena = &rest;
     const double *scalars = chain->state.scalars.at;
     double time = exp(scalars[LOG_SHORT_TIME]), rate = sqrt(3.0) * exp(-scalars[LOG_SMOOTH_LENGTH]);
-    double *step = TAKE(double, chain->width), total = 0, count = 0;
+    double *step = TAKE(double, chain->width);
     FOR_PACKS(first, chain->width) {
         Variances v = variances_at(&chain->p, first);
         AT(step + first) = 2 * (v.floor + v.of[PART_NOISE]) - time * expm1(-1 / time) * v.of[PART_SHORT] +
@@ -165,14 +165,13 @@ static double roughness(const Chain *chain) {
     }
     FOR(j, chain->d) {
         FOR(i, chain->k) step[j] += square(chain->weights[i * chain->width + j]) * step[chain->d + i];
-        if (chain->seen[j]) total += log(step[j]), count++;
+        roughness[j] = step[j];
     }
-    return total / count;
 }
 
-/* Every move once, but for events and outliers, which take turns at random. A chain that is
- * `settling` keeps its events and regimes, until its variances fit the data. */
-static void sweep(Chain *chain, Index block, int settling) {
+/* The first half of a sweep, with every process integrated out. A chain that is `settling` keeps
+ * its events and regimes, until its variances fit the data. */
+static void move_hyperparameters(Chain *chain, int settling) {
     if (settling) filter_all(chain, chain->log_likelihood, NULL);
     else move_regimes(chain);
     Spectra spectra = spectra_of(chain);
@@ -184,6 +183,10 @@ static void sweep(Chain *chain, Index block, int settling) {
     if (scalar == LOG_REGIME_STEP) move_regime_step(chain);
     else move_time_scale(chain, scalar);
     if (chain->k) move_scales(chain);
+}
+
+/* The second half. Events and outliers take turns at random. */
+static void draw_processes(Chain *chain, Index block, int settling) {
     if (chain->k) draw_empty_rows(chain);
     draw_weights_and_paths(chain, block);
     read_probes(chain);
@@ -200,7 +203,8 @@ RECORD {
     RealsOut(draws, c, l) log_variance;
     RealsOut(draws, q, d) coefficients;
     RealsOut(draws, 4) acceptance;
-    RealsOut(draws) log_likelihood, changes, roughness;
+    RealsOut(draws) log_likelihood, changes;
+    RealsOut(draws, d) roughness;
     RealsOut(draws, n_probes) probes;
     RealsOut(n) changed;
 } LineTrace;
@@ -217,7 +221,7 @@ static void record_draw(Chain *chain, const LineTrace *trace, Index draw) {
         chain->accepted[move] = chain->tried[move] = 0;
     }
     trace->log_likelihood.at[draw] = sum(chain->log_likelihood, d);
-    trace->roughness.at[draw] = roughness(chain);
+    read_roughness(chain, trace->roughness.at + draw * d);
     copy(trace->probes.at + draw * chain->data.n_probes, chain->probes, chain->data.n_probes);
     trace->changes.at[draw] = 0;
     FOR(t, chain->n) {
@@ -235,10 +239,11 @@ KERNEL line_work(Layout layout, LineData data, LinePrior prior, LineState state,
     return 0;
 }
 
-/* Advance the state by `sweeps` for each draw. `block` bounds how many weights a sweep redraws for
- * each process. `work` starts as zeros, and is kept between calls only to save allocating it. */
+/* Advance the state by some half sweeps for each draw, after `done` of them. `block` bounds how many
+ * weights a sweep redraws for each process. `work` starts as zeros, and is kept between calls. */
 KERNEL line_sweeps(Random rng, Layout layout, LineData data, LinePrior prior, LineState state,
-                   Index sweeps, Index block, Index settling, RealsOut(size) work, LineTrace trace) {
+                   Index done, Index halves, Index block, Index settling, RealsOut(size) work,
+                   LineTrace trace) {
     REQUIRE_PARTS(layout, prior.c);
     REQUIRE(layout.l == data.d + state.k, "There is a process for each series and each loading.");
     REQUIRE(layout.n > 0 && (layout.w || !data.s), "There must be inputs, and waves with harmonics.");
@@ -251,7 +256,9 @@ KERNEL line_sweeps(Random rng, Layout layout, LineData data, LinePrior prior, Li
     REQUIRE(arena.used + 8 <= work.rows, "`work` is too short.");
     load_chain(&chain);
     FOR(draw, trace.draws) {
-        FOR(i, sweeps) sweep(&chain, block, settling);
+        FOR(i, halves)
+            if (done++ % 2) draw_processes(&chain, block, settling);
+            else move_hyperparameters(&chain, settling);
         record_draw(&chain, &trace, draw);
     }
     store_chain(&chain);

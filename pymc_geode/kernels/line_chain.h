@@ -9,6 +9,7 @@ RECORD {
     Reals(n, q) regressors;
     Reals(n, s) harmonics;  /* Scaled so that their coefficients have one variance. */
     Ints(n) may_change BELOW(2);
+    Ints(n, l) may_stray BELOW(2); /* Which entries may be outliers. */
     Ints(n_probes, 2) probes; /* The input and series of some gaps. */
 } LineData;
 
@@ -67,7 +68,7 @@ typedef struct {
     Processes bridge; /* Four processes, each of one part alone: short, smooth, level, slope. */
     Paths bridge_paths;
     Evidence *evidence;
-    double *probes;
+    double *probes, *may_stray;
     Arena rest; /* Each step takes its scratch from a copy. */
     double tried[N_MOVES], accepted[N_MOVES];
 } Chain;
@@ -96,6 +97,7 @@ static void take_chain(Arena *arena, Chain *chain, Layout layout) {
     chain->bridge.steps = chain->p.steps, chain->bridge.volatility = chain->p.volatility;
     chain->bridge_paths = take_paths(arena, n, four.l, PART_DRIFT);
     chain->evidence = TAKE(Evidence, width / PACK);
+    chain->may_stray = TAKE(double, n * width);
     chain->probes = TAKE(double, chain->data.n_probes);
     /* More than any step takes. */
     Index rest = (n + s + 5 * (k + width) + 8) * (2 * k + 8) + n * (2 * chain->prior.regimes + 32) +
@@ -162,6 +164,7 @@ static void load_chain(Chain *chain) {
         FOR(j, chain->l) {
             double seen = j >= d || !isnan(data->values.at[t * d + j]);
             chain->seen[j] += seen, chain->seen_at[t] += seen;
+            chain->may_stray[t * width + j] = seen * data->may_stray.at[t * chain->l + j];
         }
 }
 

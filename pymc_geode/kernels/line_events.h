@@ -60,18 +60,18 @@ static void scan_outliers(Chain *chain) {
                 s->outlying += s->weight[j + 1] =
                     chain->prior.rung_chance.at[j + 1] * pack_sqrt(left) * pack_exp(-half_square * left);
             }
-            Pack gain = s->outlying - s->weight[0];
+            Pack gain = AT(chain->may_stray + t * chain->width + first) * (s->outlying - s->weight[0]);
             add_log(&odds, pack_product((s->weight[0] + shares[1] * gain) / (s->weight[0] + shares[0] * gain)));
         }
         int wild = uniform(chain->rng) * (1 + exp(-log_total(odds))) < 1;
-        hits += wild, trials += 1 + (wild ? 0 : chain->seen_at[t]);
+        hits += wild, trials += 1 + (wild ? 0 : sum(chain->may_stray + t * chain->width, chain->l));
         FOR_PACKS(first, chain->width) {
             Evidence *e = chain->evidence + first / PACK;
             Suspects *s = suspects + first / PACK;
             Index at = t * chain->width + first;
-            Pack outlying = shares[wild] * s->outlying, y = AT(p->residual + at), spike = NOTHING;
+            Pack outlying = shares[wild] * s->outlying, spike = NOTHING;
             Pack bar = pack_uniform(&chain->streams) * (outlying + (1 - shares[wild]) * s->weight[0]);
-            Pack hit = ((bar <= outlying) & (y == y)) ? all(1) : NOTHING;
+            Pack hit = bar <= outlying ? AT(chain->may_stray + at) : NOTHING;
             if (pack_sum(hit + AT(p->excess + at)) == 0) continue;
             FOR(i, smaller(PACK, chain->l - first)) {
                 Index rung = 0;

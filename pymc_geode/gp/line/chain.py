@@ -10,9 +10,9 @@ from pymc_geode.gp.line.design import Design
 from pymc_geode.gp.line.prior import JUMP, PARTS, RUNGS, SCALARS
 
 MOVES = ("variances", "pooled", "time_scales", "regimes")
-ENTRY_NANOSECONDS = 100  # A sweep's cost for each process and input, roughly.
-# Sweeps of a small panel cost less than recording them, so a draw takes several.
-ENTRIES_PER_DRAW, MOST_SWEEPS = 6000, 4
+ENTRY_NANOSECONDS = 80  # A half sweep's cost for each process and input, roughly.
+# A draw takes from one to six half sweeps: more for a small panel, where they cost little.
+ENTRIES_PER_DRAW, MOST_HALVES = 16_000, 6
 BLOCK = 16  # How many of a process's loadings and coefficients a sweep redraws.
 
 
@@ -72,7 +72,7 @@ def empty_state(design: Design) -> State:
 
 
 def first_state(design: Design, rng: np.random.Generator | None = None) -> State:
-    """The design's guess, with no change that isn't given. A generator scatters the variances."""
+    """The design's guess, with no event that isn't given. A generator scatters the variances."""
     guess, prior, data = design.guess, design.prior, design.data
     (n, d), (parts, processes), q = data.values.shape, prior.centre.shape, data.regressors.shape[1]
     # The centres were set by the whole series, of which the own processes are what is left.
@@ -90,7 +90,12 @@ def first_state(design: Design, rng: np.random.Generator | None = None) -> State
     if design.panel.partition is not None:
         events[:, :d] = JUMP * data.may_change[:, None] * (design.scale > 0)
     weights = guess.loadings, guess.weights[:q], season
-    marks = events, outliers, np.zeros(n)
+    regime = np.zeros(n)
+    if design.regimes > 1 and guess.loud.any():
+        first_of_input = np.maximum.accumulate(np.arange(n) * data.may_change)
+        regime = guess.loud[first_of_input]
+        scalars[SCALARS.index("regime_step")] = np.log(guess.log_ratio - prior.least_regime_step)
+    marks = events, outliers, regime
     return State(scalars, pooled, prior.centre + offsets, *weights, guess.shared, *marks).writable()
 
 
@@ -99,7 +104,7 @@ class Chain:
 
     def __init__(self, design: Design, state: State) -> None:
         self.fixed, self.state = (design.layout, design.data, design.prior), state
-        self.sweeps = sweeps_per_draw(design)
+        self.done, self.halves = 0, halves_per_draw(design)
 
     @cached_property
     def _work(self) -> np.ndarray:
@@ -109,16 +114,18 @@ class Chain:
 
     def trace_shapes(self) -> list[tuple[int, ...]]:
         """Of one draw of each part of a trace but the last."""
-        state, probes = self.state, len(self.fixed[1].probes)
+        state, data = self.state, self.fixed[1]
+        series, probes = data.values.shape[1], len(data.probes)
         recorded = state.scalars, state.pooled, state.log_variance, state.coefficients
-        return [*(part.shape for part in recorded), (len(MOVES),), (), (), (), (probes,)]
+        return [*(part.shape for part in recorded), (len(MOVES),), (), (), (series,), (probes,)]
 
     def advance(self, rng: np.random.Generator, draws: int, settling: bool = False) -> Trace:
         """Some draws. While ``settling``, events and regimes stay as they are."""
         state, shapes = self.state, self.trace_shapes()
         trace = Trace(*(np.empty((draws, *shape)) for shape in shapes), np.zeros(len(state.regime)))
-        settings = self.sweeps, BLOCK, int(settling)
+        settings = self.done, self.halves, BLOCK, int(settling)
         kernels.line.line_sweeps(rng, *self.fixed, state, *settings, self._work, trace)
+        self.done += draws * self.halves
         return trace
 
 
@@ -127,6 +134,6 @@ def entries(design: Design) -> int:
     return len(design.order) * design.centre.shape[1]
 
 
-def sweeps_per_draw(design: Design) -> int:
-    """One, unless the panel is small."""
-    return int(np.clip(round(ENTRIES_PER_DRAW / entries(design)), 1, MOST_SWEEPS))
+def halves_per_draw(design: Design) -> int:
+    """How many half sweeps lie between draws."""
+    return min(-(-ENTRIES_PER_DRAW // entries(design)), MOST_HALVES)

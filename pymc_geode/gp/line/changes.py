@@ -28,7 +28,7 @@ def cuts_of(events: np.ndarray, regime: np.ndarray) -> np.ndarray:
 
 def draw_changes(given: Given, rng: np.random.Generator) -> Changes:
     """A series moves if its own process does, or if the variances change. Every series has some
-    loading on a shared process, so there the move must be half its usual step or more."""
+    loading on a shared process, so there the move must be as large as its usual error of one step."""
     design, state = given.design, given.state
     at = np.flatnonzero(cuts_of(state.events, state.regime))
     jump = bend = np.zeros((len(at), len(design.scale)))
@@ -36,8 +36,8 @@ def draw_changes(given: Given, rng: np.random.Generator) -> Changes:
         drawn = given.drawn(rng)
         jump, bend = given.combined(drawn.jump[at]), given.combined(drawn.bend[at])
     log_ratio = np.log(given.volatility[at] / given.volatility[at - 1])
-    usual = np.sqrt(6 * np.exp(design.centre[PARTS.index("noise"), design.own]))
-    felt = np.maximum(np.abs(jump), np.abs(bend) * np.sqrt(design.span)) > usual / 2
+    usual = np.sqrt(3 * np.exp(design.centre[PARTS.index("noise"), design.own]))
+    felt = np.maximum(np.abs(jump), np.abs(bend) * np.sqrt(design.span)) > usual
     moved = (state.events[at, design.own] > 0) | felt | (log_ratio != 0)[:, None]
     return Changes(at, jump, bend, moved & (design.scale > 0), log_ratio)
 

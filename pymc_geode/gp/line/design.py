@@ -12,7 +12,15 @@ from pytensor.tensor import TensorVariable
 
 from pymc_geode.gp.inputs import Inputs, Panel
 from pymc_geode.gp.line import survey
-from pymc_geode.gp.line.prior import PARTS, RUNGS, START_SD, Prior, choose_prior, variance_centres
+from pymc_geode.gp.line.prior import (
+    JUMP_SD,
+    PARTS,
+    RUNGS,
+    START_SD,
+    Prior,
+    choose_prior,
+    variance_centres,
+)
 
 MAX_HARMONICS = 26  # Of each season. With these, a period of up to 52 steps has any shape.
 PROBES = 4
@@ -43,6 +51,7 @@ class Data(NamedTuple):
     regressors: np.ndarray
     harmonics: np.ndarray
     may_change: np.ndarray
+    may_stray: np.ndarray  # (N, D + K) which entries may be outliers
     probes: np.ndarray  # (P, 2) the input and series of some gaps, whose draws are recorded
 
 
@@ -54,6 +63,8 @@ class Guess(NamedTuple):
     shared: np.ndarray  # (N, K)
     loadings: np.ndarray  # (K, D)
     local: np.ndarray  # (D + K,) each process's variance between neighbours
+    loud: np.ndarray  # (N,) where the variances seem to be larger
+    log_ratio: float  # By how much.
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,17 +133,28 @@ class Design:
         return np.hstack([np.cos(angle), np.sin(angle)])
 
     def layout_at(self, times: np.ndarray, waves: np.ndarray) -> Layout:
-        """At some rising times. A jump is about as large as a series varies, and a bend builds
-        that up in a time midway between a step and the span."""
+        """At some rising times. A bend builds up a jump's size in a time midway, on a log scale,
+        between a step and the span."""
         size = np.append(np.ones(len(self.scale)), self.shared_size)
         floor = np.append(self.floor, survey.LEAST_FLOOR * self.shared_size**2)
-        interval = np.diff(times, prepend=times[0])
-        return Layout(interval, waves, floor, START_SD * size, size, size / np.sqrt(self.span))
+        interval, jump = np.diff(times, prepend=times[0]), JUMP_SD * size
+        return Layout(interval, waves, floor, START_SD * size, jump, jump / np.sqrt(self.span))
 
     @cached_property
     def layout(self) -> Layout:
         """At the fitted inputs."""
         return self.layout_at(self.times(self.inputs), self.waves(self.inputs))
+
+    @cached_property
+    def coarse(self) -> np.ndarray:
+        """(D + K,) the series of a few values, such as low counts, and what they mostly share. Their
+        rarer values are ordinary data, so only clear spikes among them may be outliers."""
+        own = survey.tie_floor(self.panel.values) > survey.COARSE
+        return np.append(own, np.full(len(self.shared_size), own[self.scale > 0].mean() > 0.5))
+
+    @cached_property
+    def _spikes(self) -> np.ndarray:
+        return survey.find_spikes(self.panel.values[self.order]) & (self.scale > 0)
 
     @cached_property
     def data(self) -> Data:
@@ -144,7 +166,15 @@ class Design:
         gaps = np.argwhere((np.isnan(values) & (self.scale > 0)).T)[:, ::-1]
         probes = gaps[np.random.default_rng(0).permutation(len(gaps))[:PROBES]]
         columns = np.ascontiguousarray(inputs.regressors), self.harmonics(inputs)
-        return Data(values, *columns, may_change, np.ascontiguousarray(probes))
+        may_stray = np.repeat(~self.coarse[None], len(values), axis=0).astype(np.int64)
+        may_stray[:, self.own] = (may_stray[:, self.own] | self._spikes) & ~np.isnan(values)
+        return Data(values, *columns, may_change, may_stray, np.ascontiguousarray(probes))
+
+    @property
+    def watched(self) -> np.ndarray:
+        """A few series, on whose roughness the chains must agree."""
+        varying = np.flatnonzero(self.scale)
+        return varying[:: -(-len(varying) // PROBES)]
 
     @cached_property
     def seen(self) -> np.ndarray:
@@ -162,7 +192,7 @@ class Design:
     def _tame(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The spikes; the regression on what is known; and the rest, with spikes and gaps filled."""
         values, columns = self.data.values, np.hstack([self.data.regressors, self.data.harmonics])
-        spikes = survey.find_spikes(self.panel.values[self.order]) & (self.scale > 0)
+        spikes = self._spikes
         filled = survey.interpolated(np.where(spikes, np.nan, values))
         steps = np.diff(columns, axis=0)  # Differences, so that trends don't matter.
         ridge = 1e-2 * np.eye(columns.shape[1])
@@ -176,7 +206,10 @@ class Design:
         shared, loadings = survey.guess_shared(rest, len(self.shared_size))
         processes = np.hstack([rest - shared @ loadings, shared])
         local = np.square(np.diff(processes, axis=0)).mean(axis=0) / 2
-        return Guess(spikes, weights, shared, loadings, local + 1e-8)
+        # The principal axes have taken their share of the own processes too.
+        local[self.own] *= len(self.scale) / max(len(self.scale) - len(loadings), 1)
+        loud = survey.loud_stretches(np.where(self.seen[:, self.own], rest, np.nan))
+        return Guess(spikes, weights, shared, loadings, local + 1e-8, *loud)
 
 
 def has_intervals(panel: Panel) -> bool:

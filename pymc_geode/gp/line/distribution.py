@@ -169,11 +169,12 @@ class Outliers(Term):
         rng, chance = self._uniform(rng, *self.start.shape)
         rng, rung = self._categorical(rng, prior.rung_chance)
         return rng, rung * (
-            self.design.seen & (chance < pt.where(row < rate, prior.wild_share, rate))
+            self.design.data.may_stray * (chance < pt.where(row < rate, prior.wild_share, rate))
         )
 
     def logp(self, value: TensorVariable, *parents: TensorVariable) -> TensorVariable:
-        prior, rate, seen = self.design.prior, _rate(parents[0], "outlier_rate"), self.design.seen
+        prior, rate = self.design.prior, _rate(parents[0], "outlier_rate")
+        seen = self.design.data.may_stray > 0
         hits = pt.neq(value, 0).sum(axis=1)
         tame, wild = (
             hits * pt.log(share) + (seen.sum(axis=1) - hits) * pt.log1p(-share)

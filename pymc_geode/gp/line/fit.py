@@ -286,14 +286,17 @@ class LineFit(GPFit):
 
         def work(given: Given, own: np.random.Generator) -> np.ndarray:
             error, variances, chances = given.left_out(series)
-            terms = np.log(chances) - (error**2 / variances + np.log(2 * np.pi * variances)) / 2
+            terms = (
+                np.log(chances.clip(1e-300))
+                - (error**2 / variances + np.log(2 * np.pi * variances)) / 2
+            )
             top = terms.max(axis=0)
             logp = top + np.log(
                 np.exp(terms - top).sum(axis=0) / np.where(design.scale, design.scale, 1)
             )
             found = [np.nan_to_num(logp)]
             if rng is not None:
-                rung = own.choice(len(chances), (1, *error.shape), p=chances.ravel())
+                rung = (own.random(error.shape) > chances[:-1].cumsum(axis=0)).sum(axis=0)[None]
                 sd = np.sqrt(np.take_along_axis(variances, rung, axis=0)[0])
                 again = design.data.values - error + sd * own.normal(size=error.shape)
                 found.append(design.offset + design.scale * np.nan_to_num(again))
@@ -316,7 +319,9 @@ class LineFit(GPFit):
             others = (z.sum(axis=1)[at] - z[at, columns]) / (
                 design.seen[at, design.own].sum(axis=1) - 1
             ).clip(1)
-            pit = chances[..., 0] * ndtr(error[at, columns] / np.sqrt(variances[:, at, columns]))
+            pit = chances[:, at, columns] * ndtr(
+                error[at, columns] / np.sqrt(variances[:, at, columns])
+            )
             return np.stack([pit.sum(axis=0), others])
 
         found = np.stack(list(self._each(work, self._some(1, CHECKED_STATES), "Checking")))
@@ -327,10 +332,9 @@ class LineFit(GPFit):
     def _watched(self) -> dict[str, np.ndarray]:
         """What the answers rest on. How a series divides into parts need not be settled."""
         stats, design = self.idata["sample_stats"], self.design
-        watched = {
-            "the number of changes": stats["n_changes"].values,
-            "how rough the series are": stats["roughness"].values,
-        }
+        watched = {"the number of changes": stats["n_changes"].values}
+        for column, draws in zip(design.watched, np.moveaxis(stats["roughness"].values, 2, 0)):
+            watched[f"how rough {self.table.columns[column]} is"] = draws
         for (at, column), draws in zip(
             design.data.probes, np.moveaxis(stats["probes"].values, 2, 0)
         ):

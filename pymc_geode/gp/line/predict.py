@@ -16,6 +16,7 @@ from pymc_geode.gp.line.chain import State, volatility
 from pymc_geode.gp.line.design import Design, Layout
 from pymc_geode.gp.line.prior import PARTS, RUNGS, SCALARS
 
+MOST_RECURRENCES = 100  # Between two inputs, however far apart.
 ONE_STEP = [PARTS.index(part) for part in ("noise", "short", "smooth", "level")]
 
 
@@ -51,10 +52,14 @@ class Grid:
         # The fitted input that ends each one's stretch, whose regime it has.
         self.following = np.searchsorted(fitted, merged[order]).clip(max=len(fitted) - 1)
         self.ahead = np.flatnonzero(merged[order] > fitted[-1])
-        # How many chances of a change each step ahead holds.
-        usual = np.ptp(fitted) / np.count_nonzero(design.layout.interval)
-        self.chances = self.layout.interval[self.ahead] / usual * (design.panel.partition is None)
+        self.times, self.span = merged[order], np.ptp(fitted)
+        self.learned = design.panel.partition is None
         self.regressors, self.harmonics = new.regressors, design.harmonics(new)
+
+    def recurrences(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The rows ahead at which something happens that did so often among the fitted inputs."""
+        rates = self.learned * count * self.layout.interval[self.ahead] / self.span
+        return np.repeat(self.ahead, rng.poisson(rates.clip(max=MOST_RECURRENCES)))
 
 
 class Given:
@@ -69,14 +74,10 @@ class Given:
         marks = state.events, state.outliers
         self.conditions = Conditions(state.log_variance, state.scalars[:2], self.volatility, *marks)
 
-    def rate(self, name: str) -> float:
-        """Of changes or of outliers."""
-        return float(expit(self.state.scalars[SCALARS.index(name)]))
-
     @property
     def outlier_chance(self) -> float:
         """Of any one entry, whether its row is wild or not."""
-        rate = self.rate("outlier_rate")
+        rate = float(expit(self.state.scalars[SCALARS.index("outlier_rate")]))
         return rate * (1 - rate + self.design.prior.wild_share)
 
     def regression(self, regressors: np.ndarray, harmonics: np.ndarray) -> np.ndarray:
@@ -126,29 +127,35 @@ class Given:
         outlying = (
             rng.random(np.broadcast_shapes(scale.shape, processes.shape)) < self.outlier_chance
         )
-        excess = outlying * RUNGS[1] * self.usual[processes]
+        excess = (outlying & ~self.design.coarse[processes]) * RUNGS[1] * self.usual[processes]
         return self.design.layout.floor[processes] + scale * (self.noise[processes] + excess)
 
     def _extended(self, grid: Grid, rng: np.random.Generator) -> tuple[Conditions, np.ndarray]:
-        """The conditions and residuals on a grid, with changes ahead drawn from their prior."""
-        prior, state, shape = self.design.prior, self.state, (len(grid.following), len(self.noise))
+        """The conditions and residuals on a grid. Ahead, regimes switch as often as they have."""
+        state, shape = self.state, (len(grid.following), len(self.noise))
         events, outliers = np.zeros((2, *shape), np.int64)
         residual, regime = np.full(shape, np.nan), state.regime[grid.following]
         events[grid.old], outliers[grid.old] = state.events, state.outliers
         residual[grid.old] = self.residual
-        rates = np.array([[self.rate("change_rate")], [prior.switch_rate * (prior.regimes > 1)]])
-        happens, switches = rng.random((2, len(grid.ahead))) > (1 - rates) ** grid.chances
-        for row in grid.ahead[happens]:
-            share = rng.choice(prior.shares)
-            while not events[row].any():
-                kinds = rng.choice(len(prior.kind_chance), shape[1], p=prior.kind_chance)
-                events[row] = kinds * (rng.random(shape[1]) < share)
-        for row in grid.ahead[switches]:
-            regime[row:] = (regime[row] + rng.integers(1, prior.regimes)) % prior.regimes
+        used = np.unique(state.regime)
+        for row in grid.recurrences(np.count_nonzero(np.diff(state.regime)), rng):
+            regime[row:] = rng.choice(used[used != regime[row]])
         scale = volatility(self.design, state.scalars, state.regime, regime)
-        return self.conditions._replace(
-            volatility=scale, events=events, outliers=outliers
-        ), residual
+        given = self.conditions._replace(volatility=scale, events=events, outliers=outliers)
+        return given, residual
+
+    def _new_mean(self, grid: Grid, rng: np.random.Generator) -> np.ndarray:
+        """Of every process at the new inputs. Events ahead are past ones again, with either sign,
+        since the prior's sizes are only meant to be wide enough."""
+        mean = self.regression(grid.regressors, grid.harmonics)
+        past = np.flatnonzero(self.state.events.any(axis=1))
+        if len(rows := grid.recurrences(len(past), rng)):
+            sizes = self.drawn(rng)
+            for row, like in zip(rows, rng.choice(past, len(rows))):
+                since = grid.times[grid.new, None] - grid.times[row]
+                effect = (since >= 0) * (sizes.jump[like] + since * sizes.bend[like])
+                mean += rng.choice([-1, 1]) * effect
+        return mean
 
     def _new_noise(self, grid: Grid, given: Conditions, rng: np.random.Generator) -> np.ndarray:
         return self.noise_variance(
@@ -159,7 +166,7 @@ class Given:
         """At the grid's new inputs."""
         given, residual = self._extended(grid, rng)
         found = kernels.line.line_smooth(grid.layout, given, residual)
-        mean = found.mean[grid.new] + self.regression(grid.regressors, grid.harmonics)
+        mean = found.mean[grid.new] + self._new_mean(grid, rng)
         variance = found.variance[grid.new] + (self._new_noise(grid, given, rng) if noise else 0)
         own, shared = self.design.own, self.design.shared
         return Moments(self.combined(mean), variance[:, own], variance[:, shared], mean[:, shared])
@@ -170,18 +177,19 @@ class Given:
         path = kernels.line.line_draw(rng, grid.layout, given, residual).signal[grid.new]
         if noise:
             path += rng.normal(0, np.sqrt(self._new_noise(grid, given, rng)))
-        return self.combined(path + self.regression(grid.regressors, grid.harmonics))
+        return self.combined(path + self._new_mean(grid, rng))
 
     def left_out(self, series: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each entry given the others and the shared processes, as a mixture over the rungs: its
-        error (N, series), its variances (rungs, N, series), and their chances (rungs, 1, 1)."""
+        error (N, series), its variances (rungs, N, series), and their chances."""
         found = self.smoothed(series)
         step = self.volatility[:, None] * self.usual[series]
         whole = found.error_variance - RUNGS[self.state.outliers[:, series]] * step
         variances = whole.clip(self.design.floor[series]) + RUNGS[:, None, None] * step
-        chances = self.outlier_chance * self.design.prior.rung_chance
-        chances[0] = 1 - self.outlier_chance
-        return found.error, variances, chances[:, None, None]
+        chance = self.outlier_chance * self.design.data.may_stray[:, series]
+        chances = chance * self.design.prior.rung_chance[:, None, None]
+        chances[0] = 1 - chance
+        return found.error, variances, chances
 
 
 def condition_shared(

@@ -15,6 +15,8 @@ JUMP, BEND = 1, 2  # The bits of an event.
 # An outlier's extra variance, over its process's variance in one step. 0 is no outlier.
 RUNGS = np.array([0, 1e1, 1e2, 1e4, 1e7, 1e11])
 START_SD = 5.0  # Of a series' first level.
+JUMP_SD = 1.5  # A lone step in the middle of a series is at most 2 of its deviations.
+EXPECTED_CHANGES = 1.5
 CERTAIN = 30.0  # The logit of the rate of changes that were given.
 
 
@@ -44,10 +46,10 @@ def variance_centres(local: np.ndarray, whole: np.ndarray, span: float, parts: i
     """(parts, processes), from each process's variance between neighbours and over all inputs."""
     centres = {
         "noise": local / 3,
-        "short": local / 10,
-        "smooth": local / 100,
-        "level": local / 100,
-        "slope": local / (10 * span**2),
+        "short": local / 100,
+        "smooth": local / 3000,
+        "level": local / 3000,
+        "slope": local / (100 * span**2),
         "trend": whole / span**2,
         "drift": local / 1000,
         "season": whole / 10,
@@ -62,7 +64,7 @@ def choose_prior(centre: np.ndarray, span: float, places: int, regimes: int, giv
         "short_time": (np.log(3), 0.7),
         "smooth_length": (np.log(span) / 2, 1.0),
         "regime_step": (0.0, 0.7),
-        "change_rate": (CERTAIN, 0.01) if given else (-np.log(places), 0.7),
+        "change_rate": (CERTAIN, 0.01) if given else (np.log(EXPECTED_CHANGES / places), 0.5),
         "outlier_rate": (-5.0, 1.0),
     }
     mean, sd = np.transpose([scalars[name] for name in SCALARS]).copy()

@@ -16,7 +16,7 @@ from pymc_geode.gp.line.chain import (
     Trace,
     entries,
     first_state,
-    sweeps_per_draw,
+    halves_per_draw,
 )
 from pymc_geode.gp.line.distribution import LineRV
 from pymc_geode.gp.line.model import VARIABLES, Observed, is_free, reported
@@ -47,7 +47,7 @@ class LineBlock(ChainBlock):
         self.shapes = Chain(self.design, self.first).trace_shapes()
         self.ends = np.cumsum([np.prod(shape, dtype=int) for shape in self.shapes])
         self.state = np.empty(self.ends[-1])
-        self.cost = ENTRY_NANOSECONDS * entries(self.design) * sweeps_per_draw(self.design)
+        self.cost = ENTRY_NANOSECONDS * entries(self.design) * halves_per_draw(self.design)
         self.reset(0)
 
     def reset(self, tune: int) -> None:
@@ -116,7 +116,8 @@ class LineBlock(ChainBlock):
         stats = {
             f"accept_{move}": found["acceptance"][..., i].copy() for i, move in enumerate(MOVES)
         }
-        stats |= {name: found[name].copy() for name in ("log_likelihood", "roughness", "probes")}
+        stats |= {name: found[name].copy() for name in ("log_likelihood", "probes")}
+        stats["roughness"] = found["roughness"][..., self.design.watched]
         small = {VARIABLES[field][0]: found[field].copy() for field in ("scalars", "pooled")}
         ends = np.broadcast_to(self.stops - self.tune - 1, self.changed.shape[:2]).copy()
         return {
@@ -131,7 +132,7 @@ class LineGibbs(Gibbs):
     """The compiled sweep for the model that :func:`fit_gp` builds on one input dimension."""
 
     claims = (LineRV,)
-    default_tune_steps = 300
+    default_tune_steps = 400
 
     @staticmethod
     def find_blocks(model: pm.Model, variables: Sequence[Variable]) -> list[LineBlock]:

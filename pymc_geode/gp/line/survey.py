@@ -8,6 +8,7 @@ from scipy import linalg, ndimage
 MAX_SHARED = 64
 MAX_ROWS = 1000  # That the choice of shared processes looks at.
 FOLDS = 4
+COARSE = 0.025  # A series whose ties set a higher floor takes only a few values.
 LEAST_FLOOR = 1e-8  # Without it, noiseless or identical series have no posterior.
 
 
@@ -35,6 +36,10 @@ def find_spikes(values: np.ndarray) -> np.ndarray:
     counts, spikes = real.sum(axis=0), np.zeros(values.shape, bool)
     steps = np.sort(np.where(real[1:], np.abs(np.diff(packed, axis=0)), np.inf), axis=0)
     usual = np.take_along_axis(steps, np.maximum(3 * (counts - 2) // 4, 0)[None], axis=0)
+    moves = np.minimum((steps == 0).sum(axis=0) + counts - 1, 2 * len(steps) - 1) // 2
+    usual = np.where(
+        usual > 0, usual, np.take_along_axis(steps, moves[None], axis=0)
+    )  # Mostly ties.
     # Mirrored about its last value, as the filter mirrors it about its first.
     places = np.abs(counts - 1 - np.abs(np.arange(len(values) + 2)[:, None] - (counts - 1)))
     mirrored = np.take_along_axis(packed, np.minimum(places, len(values) - 1), axis=0)
@@ -43,7 +48,7 @@ def find_spikes(values: np.ndarray) -> np.ndarray:
     return spikes
 
 
-def _tie_floor(values: np.ndarray) -> np.ndarray:
+def tie_floor(values: np.ndarray) -> np.ndarray:
     """A value that a share p of a series takes stands for a range that holds that share, which is
     at least p sqrt(2 pi) deviations wide. This is the variance of rounding to such ranges."""
     floors = np.zeros(values.shape[1])
@@ -71,7 +76,7 @@ def measure(tame: np.ndarray) -> Units:
     scale[rare & ~varies] = np.median(scale[varies])
     local = local_variance((tame - offset) / np.where(varies, scale, 1))
     local = np.where(varies, local, np.median(local[varies]))
-    return Units(offset, scale, local, _tie_floor(tame) * varies * local.clip(max=1) + LEAST_FLOOR)
+    return Units(offset, scale, local, tie_floor(tame) * varies * local.clip(max=1) + LEAST_FLOOR)
 
 
 def interpolated(values: np.ndarray) -> np.ndarray:
@@ -81,6 +86,26 @@ def interpolated(values: np.ndarray) -> np.ndarray:
         gaps = np.isnan(values[:, j])
         filled[gaps, j] = np.interp(places[gaps], places[~gaps], values[~gaps, j])
     return filled
+
+
+def loud_stretches(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """The rows whose steps are larger, by the split of their running median that best separates
+    two groups (Otsu 1979), and the log ratio of variances. None, if that is under 2.5.
+
+    A chain leaves a needless regime easily, but may never find one that outliers have explained.
+    """
+    squares = np.square(np.diff(values, axis=0, prepend=np.nan))
+    seen = ~np.isnan(squares)
+    squares = np.nan_to_num(squares)
+    squares /= (squares.sum(axis=0) / seen.sum(axis=0).clip(1)).clip(1e-300)
+    rows = np.where(seen.any(axis=1), squares.sum(axis=1) / seen.sum(axis=1).clip(1), np.nan)
+    window = max(11, 80 // values.shape[1], len(values) // 40) | 1
+    level = ndimage.median_filter(interpolated(np.log(rows + 0.01)[:, None])[:, 0], window)
+    ranked, below = np.sort(level), np.arange(1, len(level))
+    low = ranked.cumsum()[:-1] / below
+    gap = (ranked.sum() - low * below) / below[::-1] - low
+    best = np.argmax(gap**2 * below * below[::-1])
+    return (level > ranked[best]) & (gap[best] > np.log(2.5)), float(gap[best])
 
 
 def whitened(filled: np.ndarray) -> np.ndarray:
@@ -112,7 +137,7 @@ def count_shared(white: np.ndarray) -> int:
     probabilistic PCA (Tipping and Bishop 1999). Several series always share at least one."""
     rows, _ = _standard_rows(white)
     width = int(rows.any(axis=0).sum())
-    most = min(MAX_SHARED, width - 1, 2 * width // 3, len(rows) // 3)
+    most = min(MAX_SHARED, width - 1, (width + 1) // 2, len(rows) // 3)
     if most <= 1:
         return max(most, 0)
     loss, others = np.zeros(most), width - np.arange(1, most + 1)

@@ -30,6 +30,7 @@ def carried_on(given: Given, design: Design, rng: np.random.Generator) -> State:
     )
     shared[grid.new] = condition_shared(moments, state.loadings, np.where(wild, np.nan, values))[1]
     outliers[grid.new, design.own] = wild * (len(RUNGS) - 1)
+    outliers *= design.data.may_stray
     # A given cut moves to the first input of its piece, which may be a new one.
     if design.panel.partition is not None:
         moved = events[events.any(axis=1)]
