@@ -9,6 +9,7 @@ from pymc_geode.gp.line.fit import fit_line
 from pymc_geode.gp.long import Given
 from pymc_geode.gp.model import kernel_name
 from pymc_geode.gp.piecewise import fit_piecewise
+from pymc_geode.gp.space.fit import MAX_PIECES, fit_space
 from pymc_geode.modelling.sampling import check_sampling
 from pymc_geode.runtime import progress_bars, require_memory
 from pymc_geode.tables.inputs import whole_number
@@ -105,12 +106,12 @@ def fit_gp(
         )
         _check_loadings(loadings, n, width)
         named = (local_kernel, shared_kernel, level_kernel) != (None, None, None)
-        if (
-            panel.sites.on_a_line
-            and has_intervals(panel)
-            and not (named or isinstance(loadings, str))
-        ):
-            return fit_line(panel, loadings, regimes, draws, tune, chains, cores, rng)
+        if not (named or isinstance(loadings, str)):
+            pieces = 0 if panel.partition is None else panel.partition.max() + 1
+            if panel.sites.on_a_line and has_intervals(panel):
+                return fit_line(panel, loadings, regimes, draws, tune, chains, cores, rng)
+            if not panel.sites.on_a_line and regimes in (None, 1) and pieces <= MAX_PIECES:
+                return fit_space(panel, loadings, draws, tune, chains, cores, rng)
         return fit_piecewise(
             panel, kernels, loadings, regimes, draws, tune, chains, rng, progressbar
         )

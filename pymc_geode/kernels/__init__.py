@@ -8,5 +8,6 @@ density = library_of("tables.c", "rows.c", "geode.c")
 mixture = library_of("mixture.c", "multiscale.c")
 gp = library_of("gp.c", "partition.c", "moves.c")
 line = library_of("line.c")
+space = library_of("space.c")
 
 __all__ = ["KernelOp", "columns", "density", "gp", "line", "mixture"]

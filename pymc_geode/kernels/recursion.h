@@ -10,20 +10,11 @@
  * is in Foreman-Mackey (2018).
  *
  * Several columns advance together, one per lane. Each lane may carry q right-hand sides. */
+#include "lanes.h"
 
-/* One register's worth: compilers pass any wider vector through memory, several times slower. */
-#if defined(__AVX512F__)
-enum { LANES = 8 };
-#elif defined(__AVX__)
-enum { LANES = 4 };
-#else
-enum { LANES = 2 };
-#endif
 enum { MAX_STATE = 6 };
-typedef double Lanes __attribute__((vector_size(8 * LANES)));
 
 #define UNROLLED(i, n) _Pragma("GCC unroll 6") for (int i = 0; i < (n); i++)
-#define ZERO ((Lanes){0})
 
 typedef struct {
     int m, blocks;

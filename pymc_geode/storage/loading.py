@@ -8,10 +8,10 @@ import xarray as xr
 
 from pymc_geode.results.fit import Fit
 from pymc_geode.storage import file
-from pymc_geode.storage.layouts import geode, gp, line, multiscale
+from pymc_geode.storage.layouts import geode, gp, line, multiscale, space
 
 # A file can ask for no class but those that these name.
-LAYOUTS = {module.LAYOUT.fit.kind: module.LAYOUT for module in (geode, multiscale, gp, line)}
+LAYOUTS = {module.LAYOUT.fit.kind: module.LAYOUT for module in (geode, multiscale, gp, line, space)}
 
 
 def save(fit: Fit, path: str | PathLike[str]) -> None:
