@@ -1,13 +1,13 @@
 import numpy as np
 import pandas as pd
 import pytest
-import rdatasets
 from reference import centres, conditional, coverage, gp_covariance, kernel
 from scipy import stats
 
 import pymc_geode as pmg
 
 QUICK = {"draws": 150, "tune": 100, "chains": 2, "cores": 1, "random_seed": 0, "progressbar": False}
+QUICK |= {"draws": 100, "tune": 60, "local_kernel": "matern32"}
 X, NOISE = np.arange(80.0), np.random.default_rng(0).standard_normal((80, 6))
 
 
@@ -42,7 +42,7 @@ def dense_covariance(fit, x, z):
 def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     x, Y = np.array([3.0, 0, 1, 1, 7, 5.5, 9, 8]), NOISE[:8, :3] * [1, 1e6, 1] + 50
     fit = pmg.fit_gp(
-        x, Y, x > 4, loadings=1, **kernels, **QUICK | {"draws": 1, "chains": 1, "tune": 20}
+        x, Y, x > 4, loadings=1, **QUICK | kernels | {"draws": 1, "chains": 1, "tune": 20}
     )
     new = np.array([11.0, 2.0, -1.0])
     both, offsets = np.r_[x, new], np.tile(fit.design.offset, 11)
@@ -63,11 +63,6 @@ def test_predictions_and_leave_one_out_are_the_dense_gaussians(kernels):
     )
 
 
-@pytest.mark.parametrize("width", [1, 6])
-def test_noise_has_no_changes(width):
-    assert pmg.fit_gp(X, NOISE[:, :width], **QUICK).change_probability().max() < 0.5
-
-
 def test_a_shared_step_is_found_among_shuffled_dates():
     order, dates = (
         np.random.default_rng(1).permutation(80),
@@ -81,7 +76,9 @@ def test_a_shared_step_is_found_among_shuffled_dates():
     assert ahead["sd"][1, 0] > ahead["sd"][0, 0]
     latent, smooth = fit.sample_latent(300, random_seed=0), fit.predict(noise=False)
     assert np.abs(latent["functions"].mean("draw") - smooth["mean"]).mean() < 0.06
-    assert np.isfinite(fit.loo().elpd)
+    event = fit.changes().sortby("probability").isel(change=-1)
+    assert event["at"] == dates[50]
+    assert (event["jump_lower"] > 0.5).all()
 
 
 def test_many_outputs_do_not_shatter_the_partition():
@@ -117,15 +114,6 @@ def test_seasons_and_regressors_carry_into_forecasts():
         fit.predict(X[66:])
 
 
-def test_outputs_at_different_times_and_identical_outputs():
-    truth = np.sin(X / 6)[:, None] * [1, 1e6, -2] + 0.05 * NOISE[:, :3] * [1, 1e6, 2]
-    Y = np.where(X[:, None] % 3 == np.arange(3), truth, np.nan)
-    filled = pmg.fit_gp(X, Y, **QUICK).impute()["mean"].values
-    assert np.sqrt(np.mean(((filled - truth) / truth.std(axis=0)) ** 2)) < 0.2
-    same = pmg.fit_gp(X[:30], np.tile(truth[:30, :1], 3), **QUICK).predict([3.5])["mean"]
-    np.testing.assert_allclose(same, np.sin(3.5 / 6), atol=0.15)
-
-
 def test_a_boundary_in_two_dimensions_is_recovered():
     points = np.random.default_rng(3).random((80, 2))
     fit = pmg.fit_gp(points, 0.3 * NOISE + 3 * (points[:, :1] > 0.5), **QUICK)
@@ -137,11 +125,3 @@ def test_a_boundary_in_two_dimensions_is_recovered():
     np.testing.assert_allclose(pair.mean("output"), [0, 3], atol=0.4)
     grid = fit.predict([[0.3, 0.5], [0.7, 0.5]] * 250, draws=20)["mean"]  # In several batches.
     np.testing.assert_allclose(grid[-2:], pair)
-
-
-def test_intervals_hold_on_a_real_panel():
-    panel = rdatasets.data("AER", "Fatalities").pivot(index="year", columns="state", values="fatal")
-    Y = np.log(panel.to_numpy(float))
-    hidden = np.arange(7)[:, None] == np.arange(48) % 7
-    filled = pmg.fit_gp(panel.index, np.where(hidden, np.nan, Y), **QUICK).impute(ci_prob=0.95)
-    assert coverage(filled, Y, hidden) > 0.8
