@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import log_ndtr, ndtri
 
-from pymc_geode.columns.intervals import Box, Gaussian
+from pymc_geode.columns.intervals import ROUGH, Box, Gaussian
 
 # A bend is the log of the ratio between a curve's slopes at a column's least and greatest values.
 BENDS = np.arange(-8, 14.1, 0.5)
 STRENGTHS = (1.0, 0.75, 0.5)  # Shares of each column's own best bend that are tried together.
 MIN_ENTRIES = 20
+ROUNDS = 4  # Of EM. Enough to compare curves, all of which start alike.
 
 type Columns = np.ndarray | slice
 
@@ -95,7 +96,7 @@ def _best_bend(scores: np.ndarray, n: int) -> float:
 def own_bends(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np.ndarray:
     """The bend that makes each column most nearly normal by itself, allowing for heaps at its ends.
 
-    ``margin`` is half a step for whole columns, whose values stand for intervals that wide.
+    ``margin`` is how far past its values a column's curve must reach: half a step if they are whole.
     """
     bends, exact, intervals = np.zeros(len(margin)), box.exact, box.intervals
     least, greatest = _ends(box, margin)
@@ -129,7 +130,7 @@ def bends_given_others(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np
     Columns that are skewed only because they share a skewed factor get none (Box and Cox 1964).
     """
     bends, values, exact = np.zeros(len(margin)), box.guess(), box.exact
-    (least, greatest), filled = _ends(box, margin), Gaussian.learn(box, values).given(box).means
+    (least, greatest), filled = _ends(box, margin), Gaussian.learn(box, values, ROUNDS).given(box).means
     filled = (filled - filled.mean(axis=0)) / (filled.std(axis=0) + 1e-300)
     enough = exact.sum(axis=0) >= MIN_ENTRIES + 2 * len(margin)
     for j in np.flatnonzero(eligible & enough & ~box.intervals.any(axis=0)):
@@ -158,12 +159,13 @@ def held_out(box: Box, propose: Callable[[Box], Sequence[Curves]]) -> tuple[np.n
         training, test, results = box.take(learned), box.take(judged), []
         for curves in propose(training):
             latent = Box(*map(curves.bent, training))
-            model, latent = Gaussian.learn(latent, latent.guess()), Box(*map(curves.bent, test))
+            model, latent = Gaussian.learn(latent, latent.guess(), ROUNDS), Box(*map(curves.bent, test))
             jacobian = np.where(test.exact, curves.log_slope(values[judged]), 0).sum(axis=1)
             ends = zip(latent, (-np.inf, np.inf))
             gappy = Box(*(np.where(hidden[judged], nowhere, end) for end, nowhere in ends))
-            normals = np.sqrt(width) * np.concatenate([np.eye(width), -np.eye(width)])[:, None]
-            fills = curves.unbent(model.given(gappy, normals).draws).mean(axis=0)
+            guess = model.given(gappy, tolerance=ROUGH)
+            reach = np.sqrt(guess.variances)
+            fills = (curves.unbent(guess.means - reach) + curves.unbent(guess.means + reach)) / 2
             error = np.where(hidden[judged], np.square((fills - values[judged]) / sd), 0)
             results.append([model.score(latent) + jacobian, error.sum(axis=1)])
         found.append(results)

@@ -103,12 +103,16 @@ class Gaps:
         maps, limited, columns = self.layer.maps, self.limited, self.cells[1]
         below = self.undetected(moments) if limited.any() else None
         moves = None if self.placed is None else self._moves(n, rng)
+        if self.placed is not None:
+            sd = np.sqrt(self.placed.placement.variances[self.cells][limited])
+            centre = np.zeros(len(sd))
+        elif below is not None:
+            centre, sd = below.mean, below.sd
         shift = maps.rounding_shift(self._spread_out(moments[:2]), columns)
         for draw in map(self._spread_out, latent):
             if moves is not None:
                 draw += next(moves)
             found = maps.from_latent(draw + shift, columns)
             if below is not None:
-                centre, sd = (below.mean, below.sd) if moves is None else (0, below.latent_sd)
                 found[limited] = below.values((draw[limited] - centre) / sd)
             yield found

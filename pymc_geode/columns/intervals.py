@@ -62,6 +62,7 @@ class Posterior(NamedTuple):
     """What a :class:`Gaussian` says of n vectors in a :class:`Box`."""
 
     means: np.ndarray  # (n, D)
+    variances: np.ndarray  # (n, D)
     spread: np.ndarray  # (D, D) the vectors' covariances, weighted and summed
     weight: np.ndarray  # (n,) less than 1 for a vector far from the mean
     distance: np.ndarray  # (n,) squared Mahalanobis, of the exact entries
@@ -105,11 +106,12 @@ class Gaussian:
             )
 
         tasks = spans(n, int(1e8 // (width + 20) ** 3) + 1)
-        means, spread, fits, draws, offsets, cavities = zip(*parallel_map(work, tasks, "Placing"))
+        means, variances, spread, fits, draws, offsets, cavities = zip(*parallel_map(work, tasks, "Placing"))
         cavity_mean, cavity_variance = np.concatenate(cavities, axis=1)
         weight, distance, log_det, log_mass = np.concatenate(fits).T
         return Posterior(
             means=np.concatenate(means) + self.mean,
+            variances=np.concatenate(variances),
             spread=np.sum(spread, axis=0),
             weight=weight,
             distance=distance,
@@ -127,6 +129,16 @@ class Gaussian:
         log_det = found.log_det - np.linalg.slogdet(self.precision)[1]
         exact = student_log_density(found.distance, box.exact.sum(axis=1), self.dof)
         return exact - log_det / 2 + found.log_mass
+
+    def errors(self, box: Box) -> np.ndarray:
+        """Of the entries of complete vectors, each given the others, over its standard deviation."""
+        whole = box.take(box.exact.all(axis=1))
+        if not len(whole.lower):
+            return np.empty(0)
+        pull = (whole.lower - self.mean) @ self.precision / np.sqrt(self.precision.diagonal())
+        # The vector's weight, too, is found without the entry.
+        others = np.maximum(self.given(whole).distance[:, None] - np.square(pull), 0)
+        return (pull * np.sqrt((self.dof + len(self.mean) - 1) / (self.dof + others))).ravel()
 
     @classmethod
     def of(
@@ -146,7 +158,7 @@ class Gaussian:
         return cls(mean, np.linalg.inv(covariance / scale + ridge) / scale, dof)
 
     @classmethod
-    def learn(cls, box: Box, start: np.ndarray) -> "Gaussian":
+    def learn(cls, box: Box, start: np.ndarray, rounds: int = MAX_ROUNDS) -> "Gaussian":
         """EM from a guess (n, D) at the entries, with NaN for gaps."""
         n, gaps, entries = len(start), np.isnan(start), box.exact.sum(axis=1)
         seen = np.maximum(n - gaps.sum(axis=0), 1)
@@ -154,15 +166,15 @@ class Gaussian:
         variance = np.nansum(np.square(start - mean), axis=0) / seen
         spread = np.diag(variance * gaps.sum(axis=0))
         model = cls.of(np.where(gaps, mean, start), spread, np.ones(n), DOF_GRID[-1])
-        best = -np.inf
-        for _ in range(MAX_ROUNDS):
+        scores_so_far = [-np.inf, -np.inf]
+        for _ in range(rounds):
             found = model.given(box, tolerance=ROUGH)
             scores = student_log_density(found.distance, entries, DOF_GRID[:, None]).sum(axis=1)
             log_det = found.log_det.sum() - n * np.linalg.slogdet(model.precision)[1]
             score = scores.max() - log_det / 2 + found.log_mass.sum()
             model = cls.of(found.means, found.spread, found.weight, DOF_GRID[scores.argmax()])
             # Sampling alone moves the score by about a nat for each entry of the mean.
-            if abs(score - best) < len(mean) / 10:
+            scores_so_far.append(score)
+            if np.ptp(scores_so_far[-3:]) < len(mean) / 20:
                 break
-            best = score
         return model

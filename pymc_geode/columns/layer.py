@@ -12,7 +12,7 @@ from pymc_geode.columns.intervals import Box
 from pymc_geode.columns.kinds import Kind, Kinds
 from pymc_geode.columns.limits import Undetected, read_limits
 from pymc_geode.columns.maps import Maps
-from pymc_geode.columns.reading import censored, read_maps
+from pymc_geode.columns.reading import DEPTH, censored, read_maps
 from pymc_geode.columns.tiles import Placement, Tiles
 from pymc_geode.runtime import require_memory
 from pymc_geode.tables.blocks import Result, Values, in_memory, is_dask, long_axis, over_blocks
@@ -170,8 +170,8 @@ class Columns:
 
     def undetected(self, columns: np.ndarray, mean: np.ndarray, sd: np.ndarray) -> Undetected:
         """Entries of some columns that lie below their limits."""
-        assert self.limits is not None
-        return Undetected(self.maps, columns, self.limits[columns], mean, sd)
+        assert self.limits is not None and self.tiles is not None
+        return Undetected(self.maps, columns, self.limits[columns], mean, sd, self.tiles.dof)
 
     @cached_property
     def latent(self) -> Table:
@@ -259,7 +259,7 @@ def _balanced_normals(placed: Placed, hashes: np.ndarray) -> np.ndarray:
     design = np.hstack(
         [np.ones((n, 1)), (means - means.mean(axis=0)) / (means.std(axis=0) + 1e-300)]
     )
-    spread = np.abs(placed.placement.draws[0] - means)  # Drawn with ones: about each entry's sd.
+    spread = np.sqrt(placed.placement.variances)
     for j in np.flatnonzero(inside.sum(axis=0) > 4 * width):
         rows = inside[:, j]
         earlier = (normals[:, :j] * inside[:, :j])[rows][:, inside[:, :j].any(axis=0)]
@@ -284,7 +284,7 @@ def _with_intervals(columns: Columns) -> Columns:
         level = steps.locate(values[:, steps.column])
         start[level >= 0, steps.column] = steps.centres()[level[level >= 0]]
     columns = replace(columns, tiles=Tiles.learn(box, start))
-    placed = columns.place(values, np.ones((1, 1, table.shape[1])))
+    placed = columns.place(values, np.zeros((1, 1, table.shape[1])))
     placed = columns.place(values, _balanced_normals(placed, columns.hashes)[None])
     if columns.limits is not None:
         _drop_doubtful_floors(maps, columns.limits, placed.filled(placed.placement.draws[0]))
@@ -299,7 +299,7 @@ def _drop_doubtful_floors(maps: Maps, limits: np.ndarray, latent: np.ndarray) ->
     crossing = straight & (np.nanmean(latent, axis=0) < 2 * np.nanstd(latent, axis=0))
     doubtful = (limits <= 0) | crossing & ~np.isnan(limits)
     support.put(np.flatnonzero(doubtful & (support.kind == Kind.POSITIVE)), Kind.REAL)
-    support.knee[:] = np.fmin(support.knee, limits / 2).clip(0)
+    support.knee[:] = np.fmin(support.knee, limits * DEPTH).clip(0)
     support.whole[~np.isnan(limits)] = False
 
 

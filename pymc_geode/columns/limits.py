@@ -1,10 +1,11 @@
 """Values below a detection limit: the argument, the values' distribution, and signs of one."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import stats
-from scipy.special import log_ndtr, ndtri_exp
+from scipy.special import log_ndtr
 
 from pymc_geode.columns.intervals import Box, Gaussian
 from pymc_geode.columns.maps import NODES, WEIGHTS, Maps
@@ -40,34 +41,35 @@ def read_limits(table: Table, detection_limit: object) -> np.ndarray | None:
 
 @dataclass(frozen=True)
 class Undetected:
-    """n entries whose latent values are normal, cut off at their columns' limits."""
+    """n entries whose latent values are Student's t, cut off at their columns' limits.
+
+    The tail matters: an entry that should have been seen, and wasn't, may lie far below the limit.
+    """
 
     maps: Maps
     columns: np.ndarray
     limit: np.ndarray  # In the caller's units.
     mean: np.ndarray  # Latent, before the cut.
     sd: np.ndarray
+    dof: float
 
-    def _cut(self, at: slice = slice(None)) -> np.ndarray:
-        return (self.maps.to_latent(self.limit[at], self.columns[at]) - self.mean[at]) / self.sd[at]
+    @cached_property
+    def _log_cdf(self) -> tuple[np.ndarray, np.ndarray]:
+        """A table for unit variance, which is far quicker to read backwards than to invert."""
+        z = np.sinh(np.linspace(-5, 3, 2000))
+        found = stats.t.logcdf(z, self.dof, scale=np.sqrt(1 - 2 / self.dof))
+        return z[np.isfinite(found)], found[np.isfinite(found)]
 
-    @property
+    @cached_property
     def log_mass(self) -> np.ndarray:
         """The log probability of lying below the limit."""
-        return log_ndtr(self._cut())
-
-    @property
-    def latent_sd(self) -> np.ndarray:
-        """After the cut."""
-        cut = np.maximum(self._cut(), -30)
-        hazard = np.exp(stats.norm.logpdf(cut) - log_ndtr(cut))
-        return self.sd * np.sqrt(1 - hazard * (cut + hazard))
+        cut = (self.maps.to_latent(self.limit, self.columns) - self.mean) / self.sd
+        return np.interp(cut, *self._log_cdf)
 
     def values(self, normals: np.ndarray, at: slice = slice(None)) -> np.ndarray:
         """The caller's values at the quantiles that standard normal values have."""
-        latent = self.mean[at] + self.sd[at] * ndtri_exp(
-            log_ndtr(normals) + log_ndtr(self._cut(at))
-        )
+        z = np.interp(log_ndtr(normals) + self.log_mass[at], *self._log_cdf[::-1])
+        latent = self.mean[at] + self.sd[at] * z
         columns = self.columns[at]
         found = self.maps.support.clipped(self.maps.unbent(latent, columns), columns)
         return np.minimum(found, self.limit[at])

@@ -30,6 +30,7 @@ from pymc_geode.tables.inputs import Table
 MAX_WIDTH, MAX_INTERVAL_COLUMNS, MAX_ENTRIES = 128, 48, 4_000_000
 MAX_CATEGORIES = 200
 PILOT_ROWS = 1000
+DEPTH = 0.05  # A curve goes on below a detection limit, down to this share of it.
 
 
 def spaced(total: int, most: int) -> np.ndarray:
@@ -78,6 +79,10 @@ def _apply_declared(support: Support, table: Table, kinds: Kinds) -> np.ndarray:
         at = at[~np.isin(at, list(table.categories))] if declared == "real" else at
         declare(support, table, at, declared)
     return free & (support.kind < Kind.ORDINAL) & (table.scan.spread > 0)
+
+
+def _margins(support: Support, limits: np.ndarray | None) -> np.ndarray:
+    return support.whole / 2 if limits is None else np.fmax(support.whole / 2, (1 - DEPTH) * limits)
 
 
 def _skewed(values: np.ndarray) -> np.ndarray:
@@ -154,7 +159,7 @@ def _narrow_maps(
         eligible &= ~heaped.any(axis=0) & (not own_units)
     sample, curves = values[rows], None
     if bend and (eligible := eligible & (_skewed(sample) | limited)).any():
-        curves = earned_curves(censored(maps.box(sample), limits), support.whole / 2, eligible)
+        curves = earned_curves(censored(maps.box(sample), limits), _margins(support, limits), eligible)
     return replace(maps, curves=curves, steps=steps), usual
 
 
@@ -173,7 +178,7 @@ def _shared_logarithm(
     if (values == 0).mean() > 0.1 or _skewed(values).mean() < 0.25:
         return None
     values += whole[probed] * np.random.default_rng(0).uniform(-0.5, 0.5, values.shape)
-    least = scan.least if limits is None else np.fmin(scan.least, limits).clip(0)
+    least = scan.least if limits is None else np.fmin(scan.least, 2 * DEPTH * limits).clip(0)
 
     def curves_of(columns: np.ndarray | slice, share: float) -> Curves:
         offset = np.where(
@@ -222,4 +227,4 @@ def read_maps(
         sample[(sample[:, j] < kept[0]) | (sample[:, j] > kept[-1]), j] = np.nan
         eligible[j] = np.unique(kept, return_counts=True)[1].max() < len(kept) / MAX_LEVELS
     box = censored(Box.of(sample), limits)
-    return Maps(support, earned_curves(box, support.whole / 2, eligible & _skewed(sample))), None
+    return Maps(support, earned_curves(box, _margins(support, limits), eligible & _skewed(sample))), None

@@ -1,12 +1,12 @@
 """The model that places intervals: Gaussians over runs of a table's short side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from pymc_geode.columns.intervals import Box, Gaussian
+from pymc_geode.columns.intervals import DOF_GRID, Box, Gaussian
 from pymc_geode.columns.reading import MAX_WIDTH, spaced
 from pymc_geode.tables.blocks import spans
 
@@ -18,6 +18,7 @@ class Placement(NamedTuple):
     """Where the entries of n rows probably lie. Fields are those of ``intervals.Posterior``."""
 
     means: np.ndarray  # (n, D)
+    variances: np.ndarray  # (n, D)
     draws: np.ndarray  # (S, n, D)
     offsets: np.ndarray  # (S, n)
     cavity_mean: np.ndarray  # (n, D)
@@ -26,6 +27,14 @@ class Placement(NamedTuple):
 
 def _runs(length: int, count: int) -> list[slice]:
     return spans(length, -(-length // count))
+
+
+def _tails(errors: np.ndarray) -> float:
+    """The likeliest degrees of freedom for standardised errors. Too few of them say normal."""
+    if len(errors) < 100:
+        return DOF_GRID[-1]
+    dof, errors = DOF_GRID[:, None], errors[:20_000] / (errors.std() + 1e-300)
+    return DOF_GRID[stats.t.logpdf(errors, dof, scale=np.sqrt(1 - 2 / dof)).sum(axis=1).argmax()]
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +49,7 @@ class Tiles:
     wide: bool
     centre: np.ndarray  # (D,)
     scale: np.ndarray  # (D,)
+    dof: float = DOF_GRID[-1]  # Of an entry given the rest of its vector.
 
     @classmethod
     def learn(cls, box: Box, start: np.ndarray) -> "Tiles":
@@ -56,10 +66,12 @@ class Tiles:
         tiles = cls([], wide, centre, np.where(scale > 0, scale, np.median(varied)))
         vectors, start = Box(*map(tiles._turned, box)), tiles._turned(start)
         chosen, length = spaced(len(start), PILOT_VECTORS), start.shape[1]
+        errors = []
         for run in _runs(length, 1 if width <= MAX_WIDTH else -(-length // TILE)):
             part = Box(vectors.lower[chosen, run], vectors.upper[chosen, run])
             tiles.models.append(Gaussian.learn(part, start[chosen, run]))
-        return tiles
+            errors.append(tiles.models[-1].errors(part))
+        return replace(tiles, dof=_tails(np.concatenate(errors)))
 
     def _turned(self, values: np.ndarray) -> np.ndarray:
         values = (values - self.centre) / self.scale
@@ -88,7 +100,7 @@ class Tiles:
             offsets = _offsets_by_entry(box, draws, cavity, variance)
         else:
             offsets = sum(part.offsets for part in found) + box.intervals @ np.log(self.scale)
-        return Placement(means, draws, offsets, cavity, variance)
+        return Placement(means, joined("variances") * np.square(self.scale), draws, offsets, cavity, variance)
 
 
 def _offsets_by_entry(

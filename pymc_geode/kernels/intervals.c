@@ -104,7 +104,7 @@ static double place(const Unknowns *x, const double *normals, double *values) {
 /* Rows of N(0, precision^-1 / w) that lie between `lower` and `upper` (n, D), where a row's weight
  * w is its posterior mean, given its exact entries, under Student's t with `dof`.
  *
- *   means (n, D)        of each entry
+ *   means, variances    (n, D) of each entry
  *   spread (D, D)       gains each row's covariance times its weight
  *   fits (n, 4)         weight, distance and log_det as in given_exact, and the sum over intervals
  *                       of the log probability that the cavity gives each
@@ -116,7 +116,8 @@ static double place(const Unknowns *x, const double *normals, double *values) {
 KERNEL condition_on_intervals(Reals(n, width) lower, Reals(n, width) upper,
                               Reals(width, width) precision, double dof, double tolerance,
                               Reals(draws, sets, width) normals, Size n, Size width,
-                              RealsOut(n, width) means, RealsOut(width, width) spread,
+                              RealsOut(n, width) means, RealsOut(n, width) variances,
+                              RealsOut(width, width) spread,
                               RealsOut(n, 4) fits, RealsOut(draws, n, width) values,
                               RealsOut(draws, n) offsets, RealsOut(2, n, width) cavities) {
     REQUIRE(normals.columns == 1 || normals.columns == n, "normals needs 1 row or n");
@@ -147,6 +148,7 @@ KERNEL condition_on_intervals(Reals(n, width) lower, Reals(n, width) upper,
         fit[3] = sum(x.log_mass, x.boxed);
         FOR(a, size) {
             mean[x.at[a]] = x.mean[a];
+            variances.at[i * width + x.at[a]] = x.covariance[a * size + a];
             double *target = spread.at + x.at[a] * width;
             FOR(b, size) target[x.at[b]] += weight * x.covariance[a * size + b];
         }
