@@ -45,6 +45,14 @@ class Curves:
         rate = np.where(bend < 0, -rate / (1 + 2 * rate * width), rate)
         return cls.of(least - width * (bend < 0), greatest + width * (bend > 0), rate)
 
+    @classmethod
+    def logarithms(cls, least: np.ndarray, greatest: np.ndarray, offset: np.ndarray) -> "Curves":
+        """log(y + offset), from half the least value to twice the greatest, if offset is finite."""
+        bent = np.isfinite(offset)
+        low, high, rate = least / 2 * bent, 2 * greatest * bent, 1 / (least / 2 + offset)
+        slope = np.where(bent, rate, 1)
+        return cls(low, high, rate, -np.log(slope), slope)
+
     def bent(self, values: np.ndarray, at: Columns = slice(None)) -> np.ndarray:
         """z for y, in the columns ``at``."""
         low, rate = self.low[at], self.rate[at]
@@ -130,7 +138,10 @@ def bends_given_others(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np
     Columns that are skewed only because they share a skewed factor get none (Box and Cox 1964).
     """
     bends, values, exact = np.zeros(len(margin)), box.guess(), box.exact
-    (least, greatest), filled = _ends(box, margin), Gaussian.learn(box, values, ROUNDS).given(box).means
+    (least, greatest), filled = (
+        _ends(box, margin),
+        Gaussian.learn(box, values, ROUNDS).given(box).means,
+    )
     filled = (filled - filled.mean(axis=0)) / (filled.std(axis=0) + 1e-300)
     enough = exact.sum(axis=0) >= MIN_ENTRIES + 2 * len(margin)
     for j in np.flatnonzero(eligible & enough & ~box.intervals.any(axis=0)):
@@ -159,7 +170,10 @@ def held_out(box: Box, propose: Callable[[Box], Sequence[Curves]]) -> tuple[np.n
         training, test, results = box.take(learned), box.take(judged), []
         for curves in propose(training):
             latent = Box(*map(curves.bent, training))
-            model, latent = Gaussian.learn(latent, latent.guess(), ROUNDS), Box(*map(curves.bent, test))
+            model, latent = (
+                Gaussian.learn(latent, latent.guess(), ROUNDS),
+                Box(*map(curves.bent, test)),
+            )
             jacobian = np.where(test.exact, curves.log_slope(values[judged]), 0).sum(axis=1)
             ends = zip(latent, (-np.inf, np.inf))
             gappy = Box(*(np.where(hidden[judged], nowhere, end) for end, nowhere in ends))

@@ -106,7 +106,9 @@ class Gaussian:
             )
 
         tasks = spans(n, int(1e8 // (width + 20) ** 3) + 1)
-        means, variances, spread, fits, draws, offsets, cavities = zip(*parallel_map(work, tasks, "Placing"))
+        means, variances, spread, fits, draws, offsets, cavities = zip(
+            *parallel_map(work, tasks, "Placing")
+        )
         cavity_mean, cavity_variance = np.concatenate(cavities, axis=1)
         weight, distance, log_det, log_mass = np.concatenate(fits).T
         return Posterior(
@@ -158,8 +160,13 @@ class Gaussian:
         return cls(mean, np.linalg.inv(covariance / scale + ridge) / scale, dof)
 
     @classmethod
-    def learn(cls, box: Box, start: np.ndarray, rounds: int = MAX_ROUNDS) -> "Gaussian":
-        """EM from a guess (n, D) at the entries, with NaN for gaps."""
+    def learn(
+        cls, box: Box, start: np.ndarray, rounds: int = MAX_ROUNDS, settled: float = 0.05
+    ) -> "Gaussian":
+        """EM from a guess (n, D) at the entries, with NaN for gaps.
+
+        It stops once the score has ``settled`` to so many nats for each entry of the mean.
+        """
         n, gaps, entries = len(start), np.isnan(start), box.exact.sum(axis=1)
         seen = np.maximum(n - gaps.sum(axis=0), 1)
         mean = np.nansum(start, axis=0) / seen
@@ -173,8 +180,7 @@ class Gaussian:
             log_det = found.log_det.sum() - n * np.linalg.slogdet(model.precision)[1]
             score = scores.max() - log_det / 2 + found.log_mass.sum()
             model = cls.of(found.means, found.spread, found.weight, DOF_GRID[scores.argmax()])
-            # Sampling alone moves the score by about a nat for each entry of the mean.
             scores_so_far.append(score)
-            if np.ptp(scores_so_far[-3:]) < len(mean) / 20:
+            if np.ptp(scores_so_far[-3:]) < settled * len(mean):
                 break
         return model

@@ -283,7 +283,9 @@ def _with_intervals(columns: Columns) -> Columns:
     for steps in maps.steps if maps.heaped is not None else []:
         level = steps.locate(values[:, steps.column])
         start[level >= 0, steps.column] = steps.centres()[level[level >= 0]]
-    columns = replace(columns, tiles=Tiles.learn(box, start))
+    # How far values reach below a limit hardly shows in the likelihood, so EM creeps towards it.
+    settled = 0.1 if columns.limits is None else 0.002
+    columns = replace(columns, tiles=Tiles.learn(box, start, settled))
     placed = columns.place(values, np.zeros((1, 1, table.shape[1])))
     placed = columns.place(values, _balanced_normals(placed, columns.hashes)[None])
     if columns.limits is not None:

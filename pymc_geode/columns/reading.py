@@ -19,7 +19,6 @@ from pymc_geode.columns.kinds import (
     without_strays,
 )
 from pymc_geode.columns.maps import Maps
-from pymc_geode.columns.series import OFFSETS, logarithms
 from pymc_geode.columns.steps import Steps, likeness_order
 from pymc_geode.tables.alignment import listed
 from pymc_geode.tables.blocks import Result, long_axis, over_blocks
@@ -30,6 +29,7 @@ from pymc_geode.tables.inputs import Table
 MAX_WIDTH, MAX_INTERVAL_COLUMNS, MAX_ENTRIES = 128, 48, 4_000_000
 MAX_CATEGORIES = 200
 PILOT_ROWS = 1000
+OFFSETS = (1.0, 0.1, 0.003)  # The c in log(y + c * mean) that a wide table tries.
 DEPTH = 0.05  # A curve goes on below a detection limit, down to this share of it.
 
 
@@ -159,7 +159,9 @@ def _narrow_maps(
         eligible &= ~heaped.any(axis=0) & (not own_units)
     sample, curves = values[rows], None
     if bend and (eligible := eligible & (_skewed(sample) | limited)).any():
-        curves = earned_curves(censored(maps.box(sample), limits), _margins(support, limits), eligible)
+        curves = earned_curves(
+            censored(maps.box(sample), limits), _margins(support, limits), eligible
+        )
     return replace(maps, curves=curves, steps=steps), usual
 
 
@@ -184,7 +186,7 @@ def _shared_logarithm(
         offset = np.where(
             eligible[columns], share * np.abs(scan.mean[columns]) + whole[columns], np.inf
         )
-        return logarithms(least[columns], scan.greatest[columns], offset)
+        return Curves.logarithms(least[columns], scan.greatest[columns], offset)
 
     # Each group of columns is few enough for half of the rows to learn its covariance.
     size, gains = int(np.clip(len(rows) // 6, 2, 32)), []
@@ -227,4 +229,6 @@ def read_maps(
         sample[(sample[:, j] < kept[0]) | (sample[:, j] > kept[-1]), j] = np.nan
         eligible[j] = np.unique(kept, return_counts=True)[1].max() < len(kept) / MAX_LEVELS
     box = censored(Box.of(sample), limits)
-    return Maps(support, earned_curves(box, _margins(support, limits), eligible & _skewed(sample))), None
+    return Maps(
+        support, earned_curves(box, _margins(support, limits), eligible & _skewed(sample))
+    ), None

@@ -52,7 +52,7 @@ class Tiles:
     dof: float = DOF_GRID[-1]  # Of an entry given the rest of its vector.
 
     @classmethod
-    def learn(cls, box: Box, start: np.ndarray) -> "Tiles":
+    def learn(cls, box: Box, start: np.ndarray, settled: float) -> "Tiles":
         """From the rows' limits (N, D), and a guess at their entries with NaN for gaps."""
         n, width = start.shape
         wide, known = width > max(n, MAX_WIDTH), ~np.isnan(start)
@@ -69,7 +69,7 @@ class Tiles:
         errors = []
         for run in _runs(length, 1 if width <= MAX_WIDTH else -(-length // TILE)):
             part = Box(vectors.lower[chosen, run], vectors.upper[chosen, run])
-            tiles.models.append(Gaussian.learn(part, start[chosen, run]))
+            tiles.models.append(Gaussian.learn(part, start[chosen, run], settled=settled))
             errors.append(tiles.models[-1].errors(part))
         return replace(tiles, dof=_tails(np.concatenate(errors)))
 
@@ -100,7 +100,9 @@ class Tiles:
             offsets = _offsets_by_entry(box, draws, cavity, variance)
         else:
             offsets = sum(part.offsets for part in found) + box.intervals @ np.log(self.scale)
-        return Placement(means, joined("variances") * np.square(self.scale), draws, offsets, cavity, variance)
+        return Placement(
+            means, joined("variances") * np.square(self.scale), draws, offsets, cavity, variance
+        )
 
 
 def _offsets_by_entry(

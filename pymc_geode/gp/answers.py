@@ -17,6 +17,7 @@ from pymc_geode.results.labels import coordinates, labelled, summary_dataset, ta
 from pymc_geode.runtime import require_memory
 from pymc_geode.tables.inputs import Table, whole_number
 
+MOMENT_DRAWS = 30  # With so many draws, rounding them to counts is made to keep their mean.
 MAX_LISTED = 6
 
 
@@ -148,6 +149,22 @@ class GPFit(Fit):
         table = replace(self.table, rows=rows, columns=self.table.columns[columns])
         return labelled(result, coordinates(table))
 
+    def _in_range(self, summary: np.ndarray, columns: np.ndarray, noise: bool = True) -> np.ndarray:
+        """Means and intervals (4, ...) brought within what their outputs can be."""
+        maps = self.panel.maps
+        return summary if maps is None else maps.summary(np.asarray(summary), columns, noise)
+
+    def _possible(self, draws: np.ndarray, columns: np.ndarray, noise: bool = True) -> np.ndarray:
+        """Draws (n, ...) as values that their outputs can take. Without noise, they stay smooth."""
+        maps = self.panel.maps
+        if maps is None or maps.plain:
+            return draws
+        if not noise:
+            return maps.support.clipped(draws, columns)
+        enough = len(draws) >= MOMENT_DRAWS
+        moments = np.stack([draws.mean(axis=0), draws.std(axis=0)]) if enough else None
+        return maps.from_latent(draws, columns, moments)
+
     def predict(
         self,
         x_new: object = None,
@@ -193,7 +210,7 @@ class GPFit(Fit):
         n_bytes = 300.0 * (self.table.shape[0] + 2 * len(new)) * self.table.shape[1]
         require_memory(n_bytes, f"Predicting at {len(new):,} inputs", "Predict in batches.")
         draws = None if draws is None else whole_number(draws, "draws")
-        summary = self._predict(new, chosen, noise, tail, draws)
+        summary = self._in_range(self._predict(new, chosen, noise, tail, draws), chosen, noise)
         labels = replace(self.table, rows=new.labels, columns=self.table.columns[chosen])
         return summary_dataset(labels, tail, summary.__getitem__)
 
@@ -233,6 +250,7 @@ class GPFit(Fit):
         n_bytes = 24.0 * whole_number(n, "n") * len(new) * len(chosen)
         require_memory(n_bytes, f"Drawing {n:,} paths", "Ask for fewer, or choose `columns=`.")
         paths = self._paths(n, new, chosen, noise, get_random_generator(random_seed, copy=False))
+        paths = self._possible(paths, chosen, noise)
         return self._labelled(
             xr.DataArray(paths, dims=("draw", *self.table.dims)), new.labels, chosen
         )
@@ -329,7 +347,7 @@ class GPFit(Fit):
         tail = tail_probability(ci_prob)
         filler = Filler(self.table, self.table, self.table.locate(0, rows), columns)
         fills = self._fills(tail) if self.table.scan.gaps.nnz else np.empty((4, 0))
-        return filler.summaries(fills, tail)
+        return filler.summaries(self._in_range(fills, self.table.scan.gaps.indices), tail)
 
     def sample_imputations(
         self,
@@ -361,7 +379,7 @@ class GPFit(Fit):
         tables = filler.reserve(whole_number(n, "n"))
         rng = get_random_generator(random_seed, copy=False)
         drawn = self._draw_fills(n, rng) if self.table.scan.gaps.nnz else np.empty((n, 0))
-        for table, fills in zip(tables, drawn):
+        for table, fills in zip(tables, self._possible(drawn, self.table.scan.gaps.indices)):
             table[:] = filler.completed(fills)
         return filler.draws(tables)
 
@@ -506,6 +524,8 @@ class GPFit(Fit):
             "Data": f"{n:,} inputs by {width:,} outputs" + (f", with {gaps:,} gaps" * (gaps > 0))
         }
         labels, outputs = self.panel.inputs.labels, self.table.columns
+        if self.panel.maps is not None and not self.panel.maps.plain:
+            found["Outputs"] = self.panel.maps.describe(outputs)
         if self.panel.sites.on_a_line:
             events = self._events(0.05)
             likely = np.flatnonzero(events.probability > 0.5)

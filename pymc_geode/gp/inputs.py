@@ -10,6 +10,9 @@ import pandas as pd
 import xarray as xr
 from scipy.spatial import KDTree
 
+from pymc_geode.columns.kinds import Kinds
+from pymc_geode.columns.maps import Maps
+from pymc_geode.columns.series import series_maps, still_true
 from pymc_geode.gp.calendars import DAY, ELAPSED, Calendar, Season, usual_step
 from pymc_geode.gp.locations import Sites, as_numbers, dates_in, input_frame
 from pymc_geode.gp.long import HINT, Given
@@ -219,6 +222,7 @@ class Panel:
     axis: Axis
     inputs: Inputs
     partition: np.ndarray | None  # (N,) each input's piece, if the caller gave them
+    maps: Maps | None = None  # The outputs' possible values. None allows any.
 
     @cached_property
     def sites(self) -> Sites:
@@ -301,10 +305,12 @@ class Panel:
         if partition is not None:
             partition = np.append(partition, partition[KDTree(self.inputs.x).query(new.x)[1]])
         whole = replace(self.table, values=np.vstack([self.values, table.values]), rows=rows)
-        return Panel(whole, self.axis, inputs, partition)
+        return Panel(
+            whole, self.axis, inputs, partition, self.maps and still_true(self.maps, whole)
+        )
 
 
-def read_panel(given: Given, period: object = None) -> Panel:
+def read_panel(given: Given, period: object = None, kinds: Kinds = None) -> Panel:
     """Check the arguments of ``fit_gp``, and line them up with the rows of the data."""
     if given.Y is None or isinstance(given.Y, str):
         raise TypeError(f"fit_gp needs the inputs x and the data Y. {HINT}")
@@ -328,7 +334,7 @@ def read_panel(given: Given, period: object = None) -> Panel:
     if not table.indexed:
         table = replace(table, rows=inputs.labels)
     partition = None if given.partition is None else rows.codes(given.partition, "partition")
-    return Panel(table, axis, inputs, partition)
+    return Panel(table, axis, inputs, partition, series_maps(table, kinds))
 
 
 def _dimension_of(x: object) -> object:

@@ -5,7 +5,7 @@ import pytest
 from pymc_geode.columns.curves import Curves
 from pymc_geode.columns.layer import read_columns
 from pymc_geode.columns.limits import signs_of_a_limit
-from pymc_geode.columns.series import series_maps
+from pymc_geode.columns.series import series_maps, still_true
 from pymc_geode.tables.inputs import as_table
 
 
@@ -147,7 +147,7 @@ def test_gaps_at_low_values_are_told_from_gaps_at_random():
 @pytest.mark.parametrize("rate", [0.03, 0.3, 2.0])
 def test_small_counts_keep_their_mean_and_stay_possible(rate):
     rng = np.random.default_rng(0)
-    maps = series_maps(rng.poisson(rate, (300, 4)).astype(float), kinds="count")
+    maps = series_maps(as_table(rng.poisson(rate, (300, 4))), kinds="count")
     mean, sd = np.full(4, rate), np.full(4, np.sqrt(rate))
     draws = maps.from_latent(rng.normal(mean, sd, (5000, 4)), moments=np.stack([mean, sd]))
     assert draws.min() == 0 and (draws == np.round(draws)).all()
@@ -159,9 +159,10 @@ def test_small_counts_keep_their_mean_and_stay_possible(rate):
     assert (found[2] == 0).all() and (new <= found[3]).mean() > 0.94
 
 
-def test_series_earn_a_logarithm_only_if_noise_grows_with_level():
-    rng = np.random.default_rng(0)
-    level, noise = np.linspace(1, 30, 200)[:, None], 0.15 * rng.normal(size=(200, 5))
-    assert series_maps(level + noise).curves is None
-    assert (series_maps(level * np.exp(noise)).curves.rate > 0).all()
-    assert series_maps(noise).plain
+def test_a_series_that_leaves_its_range_is_read_anew():
+    values = np.random.default_rng(0).poisson(3, (50, 3)).astype(float)
+    maps = series_maps(as_table(values), kinds={2: "real"})
+    longer = still_true(maps, as_table(np.vstack([values, [-0.5, 1, 1]])))
+    assert maps.support.floor.tolist() == [0, 0, -np.inf]
+    assert longer.support.floor.tolist() == [-np.inf, 0, -np.inf]
+    assert longer.support.whole.tolist() == [False, True, False]

@@ -3,6 +3,7 @@
 from pymc_geode.gp.calendars import Calendar, Season
 from pymc_geode.gp.inputs import Axis, Inputs, Panel
 from pymc_geode.storage.layout import Array, Data, Labels, Many, Maybe, Record, Value
+from pymc_geode.storage.layouts.columns import MAPS
 
 AXIS = Record(
     Axis,
@@ -33,4 +34,5 @@ PANEL = Record(
         labels=Labels("row"),
     ),
     partition=Maybe(Array("row", within="row")),
+    maps=Maybe(MAPS),
 )
