@@ -2,6 +2,7 @@
 
 from pymc.util import RandomGenerator, get_random_generator
 
+from pymc_geode.columns.kinds import Kinds
 from pymc_geode.gp.answers import GPFit
 from pymc_geode.gp.inputs import read_panel
 from pymc_geode.gp.line.design import has_intervals
@@ -34,6 +35,7 @@ def fit_gp(
     regimes: int | None = None,
     period: object = None,
     regressors: object = None,
+    kinds: Kinds = None,
     local_kernel: str | type | None = None,
     shared_kernel: str | type | None = None,
     level_kernel: str | type | None = None,
@@ -67,6 +69,9 @@ def fit_gp(
         Of a season, in the units of ``x``. With dates, a number counts steps between inputs.
     regressors : array or DataFrame of shape (N, Q), optional
         Covariates, with coefficients for each output.
+    kinds : str or dict, optional
+        As for :func:`fit_basis`. By default, counts and positive outputs are known by their values,
+        and their predictions are kept in range. ``"real"`` turns that off.
     local_kernel, shared_kernel, level_kernel : str or pm.gp.cov class, optional
         Matern12, Matern32, Matern52, Exponential or ExpQuad. Any of these, or ``loadings="equal"``,
         selects the model of :class:`MultiOutputGP`, in which all outputs have the same kernels:
@@ -99,7 +104,9 @@ def fit_gp(
             "Regimes are learned with the partition. For fixed ones, use pmg.MultiOutputGP."
         )
     with progress_bars(progressbar):
-        panel = read_panel(Given(x, Y, partition, regressors, series).looked_up(data), period)
+        panel = read_panel(
+            Given(x, Y, partition, regressors, series).looked_up(data), period, kinds
+        )
         (n, width), rng = panel.table.shape, get_random_generator(random_seed)
         require_memory(
             400.0 * n * width, f"A GP over {n:,} inputs by {width:,} outputs", "Thin them."
