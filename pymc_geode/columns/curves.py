@@ -12,6 +12,7 @@ from pymc_geode.columns.intervals import ROUGH, Box, Gaussian
 BENDS = np.arange(-8, 14.1, 0.5)
 STRENGTHS = (1.0, 0.75, 0.5)  # Shares of each column's own best bend that are tried together.
 MIN_ENTRIES = 20
+NEARLY_NORMAL = 0.05  # A mean squared distance between quantiles, in standard deviations.
 ROUNDS = 4  # Of EM. Enough to compare curves, all of which start alike.
 
 type Columns = np.ndarray | slice
@@ -95,13 +96,13 @@ def _all_bends(least: float, greatest: float) -> Curves:
     return Curves.bending(np.full(len(BENDS), least), np.full(len(BENDS), greatest), BENDS)
 
 
-def _best_bend(scores: np.ndarray, n: int) -> float:
-    """The most likely bend if it is worth its price, which is BIC's and a nat."""
+def _best_bend(scores: np.ndarray, n: int, rivals: int = 1) -> float:
+    """The most likely bend if it is worth BIC's price and a nat, and that of so many tries."""
     gain = scores - scores[BENDS == 0]
-    return float(BENDS[gain.argmax()]) if gain.max() > np.log(n) / 2 + 1 else 0.0
+    return float(BENDS[gain.argmax()]) if gain.max() > np.log(n) / 2 + 1 + np.log(rivals) else 0.0
 
 
-def own_bends(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np.ndarray:
+def own_bends(box: Box, margin: np.ndarray, eligible: np.ndarray, rivals: int = 1) -> np.ndarray:
     """The bend that makes each column most nearly normal by itself, allowing for heaps at its ends.
 
     ``margin`` is how far past its values a column's curve must reach: half a step if they are whole.
@@ -128,7 +129,10 @@ def own_bends(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np.ndarray:
         for heap, sign in zip(heaps, (1, -1)):
             if len(heap):
                 scores += len(heap) * log_ndtr(sign * (curves.bent(heap[0]) - mean) / sd)
-        bends[j] = _best_bend(scores, total)
+        # A column of clusters is skewed too, but no curve takes away most of what is wrong with it.
+        misfit = np.square((latent - mean) / sd - normal[:, None]).mean(axis=0)
+        if misfit.min() < max(misfit[BENDS == 0].item() / 4, NEARLY_NORMAL):
+            bends[j] = _best_bend(scores, total, rivals)
     return bends
 
 
@@ -198,7 +202,7 @@ def earned_curves(box: Box, margin: np.ndarray, eligible: np.ndarray) -> Curves 
     Of those that are, the likeliest is taken, unless milder ones clearly fill gaps better.
     """
     bends = own_bends(box, margin, eligible)
-    if not bends.any():
+    if not own_bends(box, margin, bends != 0, rivals=len(margin)).any():
         return None
 
     def propose(rows: Box) -> list[Curves]:

@@ -13,7 +13,7 @@ from pymc_geode.tables.blocks import Result, long_axis, over_blocks
 from pymc_geode.tables.inputs import Table
 
 # A column that can be negative shows as much within this many entries, or does so rarely.
-ENOUGH_FOR_A_SIGN = 30
+ENOUGH_FOR_A_SIGN, ENOUGH_FOR_CERTAINTY = 30, 1000
 MAX_LEVELS = 12  # With more distinct values than this, only a category is a list of levels.
 STRAY = 10.0  # A value this many ranges away from all the others says nothing of their kind.
 
@@ -148,7 +148,9 @@ def read_table(table: Table) -> Support:
         support.whole[whole] = (counts[whole, 2] == 0) & (greatest[whole] < 2**52)
         heaped = [k >= several and counts[:, i].sum() > 2 * k for i, k in enumerate(shared)]
 
-    positive = (least >= 0) & ((scan.count >= ENOUGH_FOR_A_SIGN) | (ends[0] >= 0) | support.whole)
+    # Among many columns that are negative at times, those that were not may just have been lucky.
+    enough = ENOUGH_FOR_A_SIGN if np.mean(least < 0) < 0.25 else ENOUGH_FOR_CERTAINTY
+    positive = (least >= 0) & ((scan.count >= enough) | (ends[0] >= 0) | support.whole)
     at = np.flatnonzero(positive & (varies | (ends[0] >= 0)))
     support.put(at, Kind.POSITIVE, 0.0, knee=least[at] / 2 * (not heaped[0]))
     support.kind[positive & support.whole] = Kind.COUNT
@@ -159,7 +161,7 @@ def read_table(table: Table) -> Support:
         support.kind[:], support.ceiling[:] = np.where(few, Kind.ORDINAL, Kind.BOUNDED), ends[1]
     # Among counts, a column of zeros and ones is most likely one more count.
     binary = support.whole & (least == 0) & (greatest == 1)
-    if ends[1] == 1 or not support.whole[varies].all() or scan.count.min() >= 1000:
+    if ends[1] == 1 or not support.whole[varies].all() or scan.count.min() >= ENOUGH_FOR_CERTAINTY:
         support.put(np.flatnonzero(binary), Kind.BINARY, 0.0, 1.0)
     return support
 
