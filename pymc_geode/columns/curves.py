@@ -8,11 +8,12 @@ from scipy.special import log_ndtr, ndtri
 
 from pymc_geode.columns.intervals import ROUGH, Box, Gaussian
 
-# A bend is the log of the ratio between a curve's slopes at a column's least and greatest values.
+# A bend is the log of the ratio between a curve's slopes at its two ends.
 BENDS = np.arange(-8, 14.1, 0.5)
 STRENGTHS = (1.0, 0.75, 0.5)  # Shares of each column's own best bend that are tried together.
 MIN_ENTRIES = 20
-NEARLY_NORMAL = 0.05  # A mean squared distance between quantiles, in standard deviations.
+LAST_FEW = 0.01
+NEARLY_NORMAL = 0.06  # A mean squared distance between quantiles, in standard deviations.
 ROUNDS = 4  # Of EM. Enough to compare curves, all of which start alike.
 
 type Columns = np.ndarray | slice
@@ -40,11 +41,9 @@ class Curves:
 
     @classmethod
     def bending(cls, least: np.ndarray, greatest: np.ndarray, bend: np.ndarray) -> "Curves":
-        """Curves that go on bending for another range past the end with the long tail."""
-        width = np.where(bend != 0, greatest - least, 1)
-        rate = np.expm1(np.abs(bend)) / width
-        rate = np.where(bend < 0, -rate / (1 + 2 * rate * width), rate)
-        return cls.of(least - width * (bend < 0), greatest + width * (bend > 0), rate)
+        """Curves between two ends whose slopes there have the log ratio ``bend``."""
+        rate = np.expm1(bend) / np.where(greatest > least, greatest - least, np.inf)
+        return cls.of(least, greatest, rate)
 
     @classmethod
     def logarithms(cls, least: np.ndarray, greatest: np.ndarray, offset: np.ndarray) -> "Curves":
@@ -87,9 +86,13 @@ class Curves:
 
 
 def _ends(box: Box, margin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    values = box.guess()
-    least, greatest = np.fmin.reduce(values, axis=0), np.fmax.reduce(values, axis=0)
-    return np.nan_to_num(least) - margin, np.nan_to_num(greatest) + margin
+    """Where each column's curve ends. In the long tail, the last few values can't say how it bends."""
+    ordered = np.sort(box.guess(), axis=0)
+    last = np.maximum((~np.isnan(ordered)).sum(axis=0) - 1, 0)
+    ranks = np.round(np.outer([0, LAST_FEW, 0.5, 1 - LAST_FEW, 1], last)).astype(int)
+    least, low, middle, high, greatest = np.nan_to_num(np.take_along_axis(ordered, ranks, 0))
+    right, left = high - middle > middle - low, high - middle < middle - low
+    return np.where(left, low, least) - margin, np.where(right, high, greatest) + margin
 
 
 def _all_bends(least: float, greatest: float) -> Curves:

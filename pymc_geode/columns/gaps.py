@@ -8,6 +8,7 @@ import numpy as np
 
 from pymc_geode.columns.layer import Columns, Placed, latent_table
 from pymc_geode.columns.limits import Undetected
+from pymc_geode.columns.room import Widths, room
 from pymc_geode.tables.blocks import spans
 from pymc_geode.tables.inputs import Table
 
@@ -25,6 +26,7 @@ class Gaps:
 
     layer: Columns
     table: Table
+    widths: Widths | None = None
 
     @cached_property
     def _values(self) -> np.ndarray:
@@ -75,6 +77,11 @@ class Gaps:
             mean, sd = placement.cavity_mean[at], np.sqrt(placement.cavity_variance[at])
         return self.layer.undetected(at[1], mean, np.where(sd > 0, sd, 1))
 
+    def _factors(self, moments: np.ndarray) -> np.ndarray:
+        """What each latent gap's spread is to be multiplied by."""
+        assert self.widths is not None
+        return self.widths(room(self.layer.maps.support, self.cells[1], *moments[:2]))
+
     def summaries(self, latent: np.ndarray, tail: float) -> np.ndarray:
         """(4, gaps) mean, deviation and quantiles, from the model's at the latent gaps."""
         found = self._spread_out(latent)
@@ -82,6 +89,9 @@ class Gaps:
             sd = np.sqrt(np.square(found[1]) + self.placed.placement.cavity_variance[self.cells])
             found[2:] = found[0] + (found[2:] - found[0]) * sd / np.where(found[1], found[1], 1)
             found[1] = sd
+        elif self.widths is not None:
+            factors = self._factors(found)
+            found[1], found[2:] = found[1] * factors, found[0] + (found[2:] - found[0]) * factors
         found = self.layer.maps.summary(found, self.cells[1])
         if self.limited.any():
             found[:, self.limited] = self.undetected(latent).summary(tail)
@@ -108,6 +118,10 @@ class Gaps:
             centre = np.zeros(len(sd))
         elif below is not None:
             centre, sd = below.mean, below.sd
+        if self.widths is not None:
+            mean, factors = moments[0], self._factors(moments)
+            latent = (mean + (draw - mean) * factors for draw in latent)
+            moments = np.stack([mean, moments[1] * factors])
         shift = maps.rounding_shift(self._spread_out(moments[:2]), columns)
         for draw in map(self._spread_out, latent):
             if moves is not None:
