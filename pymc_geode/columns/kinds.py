@@ -15,6 +15,7 @@ from pymc_geode.tables.inputs import Table
 # A column that can be negative shows as much within this many entries, or does so rarely.
 ENOUGH_FOR_A_SIGN, ENOUGH_FOR_CERTAINTY = 30, 1000
 MAX_LEVELS = 12  # With more distinct values than this, only a category is a list of levels.
+WHITE = 255.0  # The greatest value of a byte.
 STRAY = 10.0  # A value this many ranges away from all the others says nothing of their kind.
 
 type Declared = str | tuple[float, float]
@@ -67,7 +68,8 @@ class Support:
 
     def rounded(self, values: np.ndarray, at: np.ndarray) -> np.ndarray:
         """Values that are in range, made whole where their columns are."""
-        return np.where(self.whole[at], np.round(values) + 0.0, values)
+        whole = np.round(values) + 0.0
+        return np.where(self.whole[at], whole + ((whole == 0) & (self.knee[at] >= 1)), values)
 
 
 def without_strays(values: np.ndarray) -> np.ndarray:
@@ -159,6 +161,13 @@ def read_table(table: Table) -> Support:
     if heaped[1]:
         few = support.whole & (ends[1] - ends[0] < MAX_LEVELS)
         support.kind[:], support.ceiling[:] = np.where(few, Kind.ORDINAL, Kind.BOUNDED), ends[1]
+    elif (
+        ends[0] >= 0
+        and ends[1] <= WHITE
+        and support.whole[varies].all()
+        and np.mean(greatest > 0.8 * WHITE) > 0.1
+    ):
+        support.kind[:], support.ceiling[:] = Kind.BOUNDED, WHITE  # Many near it, and none past it.
     # Among counts, a column of zeros and ones is most likely one more count.
     binary = support.whole & (least == 0) & (greatest == 1)
     if ends[1] == 1 or not support.whole[varies].all() or scan.count.min() >= ENOUGH_FOR_CERTAINTY:

@@ -39,7 +39,10 @@ class Widths:
         count = min(len(room) // CELLS_PER_BIN, 10)
         if count < 3 or np.mean(room < 2) < 1 / count:
             return None
-        errors, bins = np.abs(ndtri(pit.clip(1e-12, 1 - 1e-12))), np.array_split(np.argsort(room), count)
+        errors, bins = (
+            np.abs(ndtri(pit.clip(1e-12, 1 - 1e-12))),
+            np.array_split(np.argsort(room), count),
+        )
         factor = np.array([np.quantile(errors[own], MATCHED) for own in bins])
         factor = np.maximum(factor / ndtri((1 + MATCHED) / 2), 0.1)
         # The log of such a quantile of n normal errors has a variance of about 0.9 / n.

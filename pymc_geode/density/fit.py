@@ -12,13 +12,15 @@ from scipy.special import logsumexp
 
 from pymc_geode.columns.gaps import Gaps
 from pymc_geode.columns.limits import signs_of_a_limit
+from pymc_geode.columns.room import Widths
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.cells import locate
-from pymc_geode.density.checks import held_out_cells, wild_concerns
+from pymc_geode.density.checks import Predictor, held_out_cells, wild_concerns
 from pymc_geode.density.predict import Variances
 from pymc_geode.density.requests import Request, conditioned, read_request, versions
 from pymc_geode.density.statistics import Projection, ragged_positions
 from pymc_geode.density.uncertainty import ColumnRegressions, SharedErrors
+from pymc_geode.density.widths import checked_with_widths
 from pymc_geode.results.calibration import HeldOut
 from pymc_geode.results.fit import Fit, evenly
 from pymc_geode.results.imputation import Filler, mixture_summary
@@ -256,7 +258,7 @@ class DensityFit(Fit):
         """As :meth:`_gap_summaries`, of the caller's values and not the latent ones."""
         if self.basis.columns is None:
             return self._gap_summaries(request, tail, draws)
-        gaps = Gaps(self.basis.columns, request.original)
+        gaps = Gaps(self.basis.columns, request.original, self._check[1])
         latent = conditioned(self.basis, request, gaps)
         return gaps.summaries(self._gap_summaries(latent, tail, draws), tail)
 
@@ -264,7 +266,7 @@ class DensityFit(Fit):
         """As :meth:`_gap_draws`, of the caller's values."""
         if self.basis.columns is None:
             return self._gap_draws(request, n, rng)
-        gaps = Gaps(self.basis.columns, request.original)
+        gaps = Gaps(self.basis.columns, request.original, self._check[1])
         latent = conditioned(self.basis, request, gaps)
         moments = self._gap_summaries(latent, 0.25, None)
         return gaps.draws(self._gap_draws(latent, n, rng), moments, n, rng)
@@ -473,11 +475,22 @@ class DensityFit(Fit):
         return found if layer is None else found | {"Columns": layer.describe()}
 
     def _held_out(self) -> HeldOut | None:
+        return self._check[0]
+
+    @cached_property
+    def _check(self) -> tuple[HeldOut | None, Widths | None]:
         def predict(rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
             nodes = self._pooled
             return self._log_densities(rows, nodes)[0], self._gap_mixtures(rows, nodes)
 
-        return held_out_cells(self.basis, predict, self._joined) if self.basis.cross_fit else None
+        def check(predictor: Predictor) -> HeldOut | None:
+            return (
+                held_out_cells(self.basis, predictor, self._joined)
+                if self.basis.cross_fit
+                else None
+            )
+
+        return checked_with_widths(self.basis, predict, check)
 
     @cached_property
     def _signs_of_a_limit(self) -> list[str]:
