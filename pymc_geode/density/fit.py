@@ -337,11 +337,12 @@ class DensityFit(Fit):
 
         Examples
         --------
-        >>> weight = np.random.default_rng(0).normal(70, 10, 200)
-        >>> frame = pd.DataFrame({"weight": weight, "heavy": pd.array(weight > 80, "boolean")})
-        >>> frame.loc[weight.argmax(), "heavy"] = None
-        >>> pmg.fit_geode(frame, random_seed=0).completed()["heavy"].eq(weight > 80).all().item()
-        True
+        >>> rng = np.random.default_rng(0)
+        >>> frame = pd.DataFrame(rng.normal(size=(100, 1)) + rng.normal(size=(100, 4)))
+        >>> frame["high"] = pd.array(frame.sum(axis=1) > 0, "boolean")
+        >>> frame.loc[0] = 3, 3, 3, 3, None
+        >>> pmg.fit_geode(frame, random_seed=0).completed().loc[0, "high"]
+        np.True_
         """
         filler, request = self._filler(Y_new, rows, columns, covariates)
         filler.reserve(1)
