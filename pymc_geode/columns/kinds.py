@@ -148,7 +148,7 @@ def read_table(table: Table) -> Support:
         sums, joined = over_blocks(table.values, work, label="Reading kinds")
         counts = [*sums, *joined][0]
         support.whole[whole] = (counts[whole, 2] == 0) & (greatest[whole] < 2**52)
-        heaped = [k >= several and counts[:, i].sum() > 2 * k for i, k in enumerate(shared)]
+        heaped = [bool(k >= several and counts[:, i].sum() > 2 * k) for i, k in enumerate(shared)]
 
     # Among many columns that are negative at times, those that were not may just have been lucky.
     enough = ENOUGH_FOR_A_SIGN if np.mean(least < 0) < 0.25 else ENOUGH_FOR_CERTAINTY
