@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import log_ndtr, ndtri
 
-from pymc_geode.columns.intervals import ROUGH, Box, Gaussian
+from pymc_geode.columns.intervals import ROUGH, Box, Gaussian, spreads
 
 # A bend is the log of the ratio between a curve's slopes at its two ends.
 BENDS = np.arange(-8, 14.1, 0.5)
@@ -149,7 +149,7 @@ def bends_given_others(box: Box, margin: np.ndarray, eligible: np.ndarray) -> np
         _ends(box, margin),
         Gaussian.learn(box, values, ROUNDS).given(box).means,
     )
-    filled = (filled - filled.mean(axis=0)) / (filled.std(axis=0) + 1e-300)
+    filled = (filled - filled.mean(axis=0)) / spreads(filled)
     enough = exact.sum(axis=0) >= MIN_ENTRIES + 2 * len(margin)
     for j in np.flatnonzero(eligible & enough & ~box.intervals.any(axis=0)):
         design, own = filled[exact[:, j]], values[exact[:, j], j, None]
@@ -172,7 +172,7 @@ def held_out(box: Box, propose: Callable[[Box], Sequence[Curves]]) -> tuple[np.n
     rng, (n, width) = np.random.default_rng(0), box.lower.shape
     halves, values = np.array_split(rng.permutation(n), 2), box.guess()
     hidden = box.exact & (rng.random((n, width)) < 0.25)
-    sd, found = np.nanstd(values, axis=0) + 1e-300, []
+    sd, found = spreads(values), []
     for learned, judged in (halves, halves[::-1]):
         training, test, results = box.take(learned), box.take(judged), []
         for curves in propose(training):

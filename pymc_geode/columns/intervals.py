@@ -74,6 +74,18 @@ class Posterior(NamedTuple):
     cavity_variance: np.ndarray  # (n, D) the same. At a gap: what the intervals' widths add
 
 
+def centres(values: np.ndarray) -> np.ndarray:
+    """Each column's mean, with NaN for gaps. Zero if it has no entry."""
+    return np.nansum(values, axis=0) / np.maximum((~np.isnan(values)).sum(axis=0), 1)
+
+
+def spreads(values: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation, to divide by: infinite if it doesn't vary."""
+    mean = centres(values)
+    sd = np.sqrt(centres(np.square(values - mean)))
+    return np.where(sd > 1e-14 * np.abs(mean), sd, np.inf)
+
+
 def student_log_density(
     distance: np.ndarray, entries: np.ndarray, dof: np.ndarray | float
 ) -> np.ndarray:
@@ -151,7 +163,7 @@ class Gaussian:
         centred = (values - mean) * np.sqrt(weight)[:, None]
         covariance = (centred.T @ centred + spread) / weight.sum()
         sd = np.sqrt(covariance.diagonal())
-        sd = np.where(sd > 0, sd, 1)
+        sd = np.where(sd > 1e-14 * np.abs(mean), sd, np.abs(mean) + (mean == 0))  # If constant.
         scale, identity = np.outer(sd, sd), np.eye(width)
         # With about as many entries as vectors, the rest of a vector would explain any entry.
         least = max(1e-8, min(width / n, 1) ** 3)
@@ -168,10 +180,8 @@ class Gaussian:
         It stops once the score has ``settled`` to so many nats for each entry of the mean.
         """
         n, gaps, entries = len(start), np.isnan(start), box.exact.sum(axis=1)
-        seen = np.maximum(n - gaps.sum(axis=0), 1)
-        mean = np.nansum(start, axis=0) / seen
-        variance = np.nansum(np.square(start - mean), axis=0) / seen
-        spread = np.diag(variance * gaps.sum(axis=0))
+        mean = centres(start)
+        spread = np.diag(centres(np.square(start - mean)) * gaps.sum(axis=0))
         model = cls.of(np.where(gaps, mean, start), spread, np.ones(n), DOF_GRID[-1])
         scores_so_far = [-np.inf, -np.inf]
         for _ in range(rounds):

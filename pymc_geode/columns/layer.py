@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import hadamard
 
-from pymc_geode.columns.intervals import Box
+from pymc_geode.columns.intervals import Box, spreads
 from pymc_geode.columns.kinds import Kind, Kinds
 from pymc_geode.columns.limits import Undetected, read_limits
 from pymc_geode.columns.maps import Maps
@@ -256,9 +256,7 @@ def _balanced_normals(placed: Placed, hashes: np.ndarray) -> np.ndarray:
     inside, means = placed.box.intervals, placed.placement.means
     n, width = inside.shape
     normals = np.random.default_rng(0).standard_normal((n, width))
-    design = np.hstack(
-        [np.ones((n, 1)), (means - means.mean(axis=0)) / (means.std(axis=0) + 1e-300)]
-    )
+    design = np.hstack([np.ones((n, 1)), (means - means.mean(axis=0)) / spreads(means)])
     spread = np.sqrt(placed.placement.variances)
     for j in np.flatnonzero(inside.sum(axis=0) > 4 * width):
         rows = inside[:, j]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from pymc_geode.columns.curves import Curves, clearly, earned_curves, held_out
-from pymc_geode.columns.intervals import Box
+from pymc_geode.columns.intervals import Box, centres, spreads
 from pymc_geode.columns.kinds import (
     MAX_LEVELS,
     Kind,
@@ -87,10 +87,10 @@ def _margins(support: Support, limits: np.ndarray | None) -> np.ndarray:
 
 def _skewed(values: np.ndarray) -> np.ndarray:
     """Which columns' skewness is twice its standard error."""
-    known = ~np.isnan(values)
-    count = np.maximum(known.sum(axis=0), 1)
-    centred = np.where(known, values - np.nansum(values, axis=0) / count, 0)
-    centred /= np.sqrt(np.square(centred).sum(axis=0) / count) + 1e-300
+    centred, count = (
+        np.nan_to_num((values - centres(values)) / spreads(values)),
+        (~np.isnan(values)).sum(axis=0),
+    )
     return np.square((centred * centred * centred).sum(axis=0)) > 4 * 6 * count
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from pymc_geode.columns.intervals import centres, spreads
+
 UNSEEN = 0.5  # How many entries a possible value is credited with if it never occurs.
 MAX_COUNT_LEVELS = 60
 COARSE = 0.15  # A count is a list of levels if its commonest value above zero has this share.
@@ -74,7 +76,7 @@ def likeness_order(codes: np.ndarray, others: np.ndarray, n_levels: int) -> np.n
     """
     known = ~np.isnan(codes)
     member = codes[known, None] == np.arange(n_levels)
-    scaled = (others - np.nanmean(others, axis=0)) / (np.nanstd(others, axis=0) + 1e-300)
+    scaled = (others - centres(others)) / spreads(others)
     scaled = np.nan_to_num(scaled[known]).clip(-6, 6)
     scaled -= scaled.mean(axis=0)
     # The few entries added to each level draw rare ones to the middle.

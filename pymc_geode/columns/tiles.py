@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from pymc_geode.columns.intervals import DOF_GRID, Box, Gaussian
+from pymc_geode.columns.intervals import DOF_GRID, Box, Gaussian, centres, spreads
 from pymc_geode.columns.reading import MAX_WIDTH, spaced
 from pymc_geode.tables.blocks import spans
 
@@ -55,15 +55,12 @@ class Tiles:
     def learn(cls, box: Box, start: np.ndarray, settled: float) -> "Tiles":
         """From the rows' limits (N, D), and a guess at their entries with NaN for gaps."""
         n, width = start.shape
-        wide, known = width > max(n, MAX_WIDTH), ~np.isnan(start)
-        count = np.maximum(known.sum(axis=0), 1)
-        centre = np.nansum(start, axis=0) / count
-        scale = np.sqrt(np.nansum(np.square(start - centre), axis=0) / count)
-        varied = scale[scale > 0] if scale.any() else np.ones(1)
+        wide, centre, scale = width > max(n, MAX_WIDTH), centres(start), spreads(start)
+        varied = scale[np.isfinite(scale)] if np.isfinite(scale).any() else np.ones(1)
         if wide and np.log(np.divide(*np.quantile(varied, [0.9, 0.5]))) < 1.5:
             # Columns in one unit: their levels, too, tell how far below a limit they reach.
             centre, scale = np.full(width, centre.mean()), np.full(width, np.median(varied))
-        tiles = cls([], wide, centre, np.where(scale > 0, scale, np.median(varied)))
+        tiles = cls([], wide, centre, np.where(np.isfinite(scale), scale, np.median(varied)))
         vectors, start = Box(*map(tiles._turned, box)), tiles._turned(start)
         chosen, length = spaced(len(start), PILOT_VECTORS), start.shape[1]
         errors = []

@@ -77,7 +77,7 @@ static double propagate(Unknowns *x, const double *lower, const double *upper) {
         /* The others follow this entry by their regression on it. */
         copy(x->column, x->covariance + a * size, size);
         add_scaled(x->mean, (new_mean - mean) / variance, x->column, size);
-        double change = (new_variance - variance) / (variance * variance);
+        double change = (new_variance / variance - 1) / variance;
         FOR(b, size) add_scaled(x->covariance + b * size, change * x->column[b], x->column, size);
     }
     return moved;

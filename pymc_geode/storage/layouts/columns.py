@@ -35,7 +35,16 @@ COLUMNS = Record(
     hashes=Array("row", of=int),
     limits=Maybe(EACH),
     usual=Maybe(Array(2, "column")),
-    tiles=Maybe(Record(Tiles, models=Many(GAUSSIAN), wide=Value(bool), centre=EACH, scale=EACH, dof=Value(float))),
+    tiles=Maybe(
+        Record(
+            Tiles,
+            models=Many(GAUSSIAN),
+            wide=Value(bool),
+            centre=EACH,
+            scale=EACH,
+            dof=Value(float),
+        )
+    ),
     drawn=Maybe(Array(None)),
     offsets=Maybe(Array("row")),
 )
