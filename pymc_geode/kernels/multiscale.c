@@ -223,15 +223,24 @@ INLINE void add_pair(Random rng, Mixture *m, Index p) {
     m->row_weights[t] += weight;
 }
 
+/* A Metropolis step from x = 0 on the density exp(power x - above e^x - below e^-x). It proposes
+ * from the logistic that has the same mode and about the same width. */
+static double log_factor(Random rng, double power, double above, double below) {
+    double root = sqrt(power * power + 4 * above * below), width = 0.6 / sqrt(root);
+    double mode = log(power > 0 ? (power + root) / (2 * above) : 2 * below / (root - power));
+    double level = uniform(rng), x = mode + width * log(level / (1 - level));
+    double now = fabs(mode / width), gain = power * x - above * expm1(x) - below * expm1(-x);
+    gain += -now - 2 * log1p(exp(-now)) - log(level * (1 - level));
+    return accept(rng, gain) ? x : 0;
+}
+
 /* Multiply a node's sigma2 and its rows' weights by one factor, which changes no row's covariance.
  * With many columns each weight is nearly fixed given sigma2, and the two would otherwise crawl. */
 static void rescale_node(Random rng, Mixture *m, Index t) {
     Node *node = m->nodes + t;
-    double half_nu = 0.5 / m->scorer.tail;
-    if (!m->totals[t].rows) return;
-    double factor = random_standard_gamma(rng, half_nu * m->totals[t].rows) / m->row_weights[t] / half_nu;
+    double half_nu = 0.5 / m->scorer.tail, power = half_nu * m->totals[t].rows - node->noise_shape;
     double pull = node->noise_scale / node->sigma2;
-    if (accept(rng, pull * (1 - 1 / factor) - node->noise_shape * log(factor))) node->sigma2 *= factor;
+    node->sigma2 *= exp(log_factor(rng, power, half_nu * m->row_weights[t], pull));
 }
 
 /* Everything given the odds. `sums` is room for 2 L numbers, and `squares` for B. */
