@@ -148,7 +148,7 @@ def _narrow_maps(
     listable = np.flatnonzero((support.kind >= Kind.COUNT) & ~limited)
     steps = [found for j in listable if (found := _steps(table, support, values, int(j)))]
     heaped = np.stack([ends[0] == support.floor, ends[1] == support.ceiling])
-    heaped &= (support.kind == Kind.BOUNDED) | support.whole
+    heaped &= ((support.kind == Kind.BOUNDED) | support.whole) & (support.floor < support.ceiling)
     eligible[[own.column for own in steps]] = False
     heaped[:, [own.column for own in steps]] = False
     maps = Maps(support, heaped=heaped)

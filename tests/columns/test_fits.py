@@ -243,3 +243,14 @@ def test_a_panel_of_counts_is_predicted_in_range(tmp_path):
     assert (counts[60:] <= forecast["upper"]).mean() > 0.92
     for draws in (fit.sample(40, steps=3, random_seed=0), fit.sample_imputations(3, random_seed=0)):
         assert draws.min() == 0 and (draws % 1 == 0).all()
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_constants_unused_levels_and_empty_rows_are_borne():
+    frame = holed(clinic(150)).assign(one=pd.Categorical(["a"] * 150), zero=0.0)
+    frame["site"] = frame["site"].cat.add_categories("unused")
+    frame["enzyme"] *= 1e-60
+    frame.iloc[:2] = None
+    fit = pmg.fit_geode(frame, **SHORT)
+    assert np.isfinite(fit.impute().to_dataarray()).all() and (fit.logpdf()[:2] == 0).all()
+    assert fit.completed()["one"].eq("a").all() and fit.completed()["site"].ne("unused").all()

@@ -62,6 +62,7 @@ def _panel_from_format_1(design: Plain) -> Plain:
             "labels": labels,
         },
         "partition": design["labels"],
+        "maps": None,
     }
 
 

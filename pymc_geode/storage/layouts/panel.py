@@ -2,7 +2,7 @@
 
 from pymc_geode.gp.calendars import Calendar, Season
 from pymc_geode.gp.inputs import Axis, Inputs, Panel
-from pymc_geode.storage.layout import Array, Data, Labels, Many, Maybe, Plain, Record, Sizes, Value
+from pymc_geode.storage.layout import Array, Data, Labels, Many, Maybe, Record, Value
 from pymc_geode.storage.layouts.columns import MAPS
 
 AXIS = Record(
@@ -22,17 +22,7 @@ AXIS = Record(
     regressor_scale=Array("regressor"),
 )
 
-
-class _Panel(Record):
-    """Format 1 has no maps: its outputs can take any value."""
-
-    def check(self, plain: Plain, sizes: Sizes, path: str) -> None:
-        if isinstance(plain, dict):
-            plain.setdefault("maps", None)
-        super().check(plain, sizes, path)
-
-
-PANEL = _Panel(
+PANEL = Record(
     Panel,
     table=Data(),
     axis=AXIS,
