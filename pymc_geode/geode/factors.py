@@ -134,7 +134,7 @@ class FactorAnswers(DensityAnswers):
             ``loadings_lower`` and ``loadings_upper``, and ``correlation``, which has no units.
             By row and factor: ``scores`` and ``scores_sd``. By factor: ``variance_share``, the mean
             share of a column's held-out variance that it explains, and ``replication``, the cosine
-            to expect between its correlations and those from another sample of the same size.
+            to expect between its standardised loadings and those from another sample as large.
 
         Examples
         --------

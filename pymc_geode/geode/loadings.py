@@ -85,6 +85,11 @@ class Loadings:
         prior = (shown + np.sqrt(shown**2 + 4 * shown * usual)) / 2
         return varying[:, None] / (1 / prior + self.counts[:, None] / error)
 
+    @property
+    def _target(self) -> np.ndarray:
+        """(k, n) the factors in the axes' coordinates."""
+        return np.eye(len(self.alpha2), self.n) * np.sqrt(self.alpha2[: self.n]) @ self.rotation
+
     def _replicates(self) -> np.ndarray:
         """(N_REPLICATES, k, n): the factors that other studies would find, in the axes' coordinates."""
         rng, k = np.random.default_rng(0), len(self.alpha2)
@@ -97,8 +102,7 @@ class Loadings:
             signs = np.where(np.diagonal(found, axis1=1, axis2=2) < 0, -1, 1)
             return found * signs[:, None] @ self.rotation
         # Turn each to face our factors, then let its own noisy loadings settle the rotation.
-        target = np.eye(k, self.n) * np.sqrt(self.alpha2[: self.n]) @ self.rotation
-        left, _, right = np.linalg.svd(found.mT @ target)
+        left, _, right = np.linalg.svd(found.mT @ self._target)
         found = found @ left @ right
         explained = np.square(self.mean).sum(axis=1) / self.deviation**2
         chosen = np.argsort(-explained)[:REPLICATE_COLUMNS]
@@ -109,22 +113,29 @@ class Loadings:
         return found @ turns @ varimax(self.mean[chosen] / unit).T
 
     @cached_property
+    def _moves(self) -> np.ndarray:
+        """(n, r, k): for each factor, a root of its covariance in the axes' coordinates."""
+        if not self.n:
+            return np.empty((0, 0, len(self.alpha2)))
+        moves = (self._replicates() - self._target) / np.sqrt(N_REPLICATES)
+        return np.linalg.qr(moves.transpose(2, 0, 1), mode="r")
+
+    @cached_property
     def variance(self) -> np.ndarray:
         """(D, n)."""
         variance = self._own_variance @ np.square(self.rotation)
-        if self.n:
-            target = (
-                np.eye(len(self.alpha2), self.n) * np.sqrt(self.alpha2[: self.n]) @ self.rotation
-            )
-            moves = (self._replicates() - target) / np.sqrt(N_REPLICATES)
-            for factor in range(self.n):
-                spread = self.axes @ np.linalg.qr(moves[..., factor], mode="r").T
-                variance[:, factor] += np.einsum("jk,jk->j", spread, spread)
+        for factor, root in enumerate(self._moves):
+            spread = self.axes @ root.T
+            variance[:, factor] += np.einsum("jr,jr->j", spread, spread)
         return variance
 
     @property
     def replication(self) -> np.ndarray:
-        """(n,) the cosine to expect between a factor's correlations and another study's."""
+        """(n,) the cosine to expect between a factor's standardised loadings and another study's.
+
+        This is Tucker's congruence. Error that only stretches a factor leaves it as it is.
+        """
         weights = self.deviation**-2
-        signal = weights @ np.square(self.mean)
-        return signal / (signal + weights @ self.variance)
+        signal, along = weights @ np.square(self.mean), (self.mean.T * weights) @ self.axes
+        stretch = np.square(np.einsum("nrk,nk->nr", self._moves, along)).sum(axis=1) / signal
+        return signal / (signal + weights @ self.variance - stretch)

@@ -47,7 +47,9 @@ def test_fits_survive_a_new_interpreter(fits, tmp_path):
     for kind, fit in fits.items():
         fit.save(tmp_path / f"{kind}.nc")
         joblib.dump(fit, tmp_path / f"{kind}.joblib")
-    code = f"""import joblib, numpy, pymc_geode
+    code = f"""import sys
+sys.modules.update(sklearn=None, anndata=None, polars=None)  # These are optional.
+import joblib, numpy, pymc_geode
 for kind in {list(fits)}:
     both = pymc_geode.load(kind + ".nc"), joblib.load(kind + ".joblib", mmap_mode="r")
     numpy.save(kind, [fit.impute().to_dataarray() for fit in both])"""
