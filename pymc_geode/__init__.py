@@ -22,6 +22,7 @@ from pymc_geode.multiscale.tree import Tree, fit_tree
 from pymc_geode.own_models import as_fit
 from pymc_geode.plots import (
     plot_calibration,
+    plot_changes,
     plot_dimension,
     plot_embedding,
     plot_factors,
@@ -61,6 +62,7 @@ __all__ = [
     "load",
     "multiscale_prior",
     "plot_calibration",
+    "plot_changes",
     "plot_dimension",
     "plot_embedding",
     "plot_factors",

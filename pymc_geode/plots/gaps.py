@@ -1,28 +1,35 @@
 """Filled gaps, as series or as images."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pymc_geode.density.fit import DensityFit
 from pymc_geode.gp.answers import GPFit
 from pymc_geode.plots.canvas import literal, panels, require
-from pymc_geode.plots.series import horizontal
+from pymc_geode.plots.series import horizontal, name_inputs, say_what_is_left_out
+from pymc_geode.results.labels import tail_probability
 from pymc_geode.tables.inputs import as_new_rows
+
+if TYPE_CHECKING:
+    from arviz_plots import PlotCollection
+    from matplotlib.axes import Axes
 
 SHOWN = 4
 WINDOW = 300  # Of a very wide row, only this many features around its gaps are legible.
 
 
-def _series(panel: Any, at: Any, mean: np.ndarray, sd: np.ndarray, lower: Any, upper: Any) -> None:
+def _series(panel: "Axes", band: str, at: np.ndarray, *summary: np.ndarray) -> None:
+    mean, sd, lower, upper = summary
     gap = sd > 0
     panel.plot(
         at, np.where(gap, np.nan, mean), ".-", color="0.35", lw=0.6, ms=2.5, label="observed"
     )
-    panel.vlines(at[gap], lower[gap], upper[gap], color="C0", alpha=0.45, label="interval")
+    panel.vlines(at[gap], lower[gap], upper[gap], color="C0", alpha=0.45, label=band)
     panel.plot(at[gap], mean[gap], ".", color="C0", ms=4, label="filled")
 
 
-def _images(axes: list[Any], shape: tuple[int, int], mean: np.ndarray, sd: np.ndarray) -> None:
+def _images(axes: list["Axes"], shape: tuple[int, int], mean: np.ndarray, sd: np.ndarray) -> None:
     from matplotlib import colormaps
 
     grey = {
@@ -41,14 +48,14 @@ def _images(axes: list[Any], shape: tuple[int, int], mean: np.ndarray, sd: np.nd
 
 
 def plot_imputation(
-    fit: Any,
-    Y_new: Any = None,
+    fit: DensityFit | GPFit,
+    Y_new: object = None,
     *,
-    labels: Any = None,
+    labels: object = None,
     image_shape: tuple[int, int] | None = None,
     ci_prob: float | None = None,
-    figure_kwargs: Any = None,
-) -> Any:
+    figure_kwargs: dict[str, object] | None = None,
+) -> "PlotCollection":
     """Filled gaps with their intervals.
 
     Parameters
@@ -62,6 +69,14 @@ def plot_imputation(
         Show each row as an image: given, filled, and its standard deviation.
     ci_prob : float, optional
     figure_kwargs : dict, optional
+
+    Returns
+    -------
+    arviz_plots.PlotCollection
+
+    Examples
+    --------
+    >>> figure = pmg.plot_imputation(gp_fit)
     """
     require(fit, "geode", "multiscale", "gp")
     axis = int(isinstance(fit, GPFit))
@@ -88,14 +103,25 @@ def plot_imputation(
         _images(axes, image_shape, *filled[:2])
         return collection
     collection, axes = panels(count, 1, (9, 1.9), figure_kwargs)
-    at, order = horizontal(fit) if axis else (np.arange(table.shape[1]), slice(None))
+    at, order = (
+        horizontal(fit) if isinstance(fit, GPFit) else (np.arange(table.shape[1]), slice(None))
+    )
     for panel, label, *parts in zip(axes, index[mask], *filled):
         first = max(0, int(np.argmax(parts[1] > 0)) - 10)
         shown = order if axis or len(at) <= 2 * WINDOW else slice(first, first + WINDOW)
-        _series(panel, at[shown], *(part[shown] for part in parts))
+        _series(
+            panel,
+            f"{1 - 2 * tail_probability(ci_prob):.0%} interval",
+            at[shown],
+            *(part[shown] for part in parts),
+        )
         panel.set_title(literal(label), loc="left", fontsize="medium")
     axes[0].legend(
         frameon=False, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), fontsize="small"
     )
-    axes[-1].set_xlabel(literal(table.dims[1 - axis]) + ("" if axis else " (position)"))
+    if isinstance(fit, GPFit):
+        name_inputs(axes[-1], fit)
+        say_what_is_left_out(axes[0], mask[counts > 0], " with gaps", "labels")
+    else:
+        axes[-1].set_xlabel(f"{literal(table.dims[1])} (position)")
     return collection

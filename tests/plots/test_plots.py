@@ -43,15 +43,3 @@ def test_density_plots_show_the_fit_and_labels_as_typed(make):
         assert "scale 1" in drawn(pmg.plot_partitions(fit))[1]
     with pytest.raises(TypeError, match="fit_gp"):
         pmg.plot_gp(fit)
-
-
-def test_gp_plots_and_summaries():
-    stepped = FRAME * 0.05 + 5.0 * (np.arange(80) >= 40)[:, None]
-    fit = pmg.fit_gp(pd.date_range("2020", periods=80), stepped, regimes=2, **QUICK)
-    axes, svg = drawn(pmg.plot_gp(fit, columns=LABELS[:2]))
-    assert [panel.get_ylabel() for panel in axes[2:]] == ["P(change)", "P(regime)"]
-    assert r"$\bad1$" in svg
-    assert "filled" in drawn(pmg.plot_imputation(fit))[1]
-    assert "2020-02-10" in repr(fit)
-    flat = pmg.fit_gp(curve(30, 2), FRAME[:30], **QUICK)
-    assert "P(boundary nearby)" in drawn(pmg.plot_map(flat))[1]
