@@ -1,13 +1,21 @@
 """``as_fit``: the answers of a fit, from a model that the user wrote and sampled."""
 
+from collections.abc import Callable
+
 import pymc as pm
 import xarray as xr
+from pytensor.tensor import TensorVariable
 
+from pymc_geode.geode.distribution import GeodeRV
+from pymc_geode.geode.own_model import geode_fit_of
 from pymc_geode.gp.density import MultiOutputGPRV
 from pymc_geode.gp.model_fit import ModelFit
 from pymc_geode.results.fit import Fit
 
-FITS = {MultiOutputGPRV: ModelFit}
+FITS: dict[type, Callable[[pm.Model, TensorVariable, xr.DataTree], Fit]] = {
+    MultiOutputGPRV: ModelFit,
+    GeodeRV: geode_fit_of,
+}
 
 
 def as_fit(idata: xr.DataTree, model: pm.Model | None = None, var_name: str | None = None) -> Fit:
@@ -20,12 +28,13 @@ def as_fit(idata: xr.DataTree, model: pm.Model | None = None, var_name: str | No
     model : Model, optional
         By default, the model in context.
     var_name : str, optional
-        Which observed :class:`MultiOutputGP`, if the model has several.
+        Which observed :class:`MultiOutputGP` or :class:`Geode`, if the model has several.
 
     Returns
     -------
-    GPFit
-        With every method but ``save`` and ``update``.
+    GPFit or GeodeFit
+        With every method but ``save`` and ``update``. A ``Geode`` with ``mu=``, or with other data
+        than its basis's, has ``impute``, ``logpdf``, ``sample`` and ``loo``.
 
     Examples
     --------
@@ -43,7 +52,7 @@ def as_fit(idata: xr.DataTree, model: pm.Model | None = None, var_name: str | No
         [var_name] = ours
     if var_name not in ours:
         raise ValueError(
-            f"var_name must name one of the model's observed MultiOutputGP variables: {list(ours)}."
+            f"var_name must name one of the model's observed MultiOutputGP or Geode variables: {list(ours)}."
         )
     if "posterior" not in idata.children:
         raise ValueError("idata has no posterior group. Pass the result of pm.sample.")

@@ -13,8 +13,9 @@ from pytensor.tensor import TensorVariable
 from pymc_geode.gp.answers import Events, GPFit, Latent, LeftOut
 from pymc_geode.gp.events import gather
 from pymc_geode.gp.inputs import DIMS, Inputs, Panel
-from pymc_geode.gp.posterior import Draw, ModelGP, Values, path_drawer
+from pymc_geode.gp.posterior import Draw, ModelGP, path_drawer
 from pymc_geode.gp.predict import Rows, predict_rows
+from pymc_geode.modelling.evaluation import Values
 from pymc_geode.modelling.graphs import observed_table, value_of
 from pymc_geode.results.fit import evenly
 from pymc_geode.results.imputation import mixture_summary

@@ -1,17 +1,13 @@
 """A ``MultiOutputGP`` in any model, given values of that model's variables: as a solver."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import ancestors
 from pytensor.tensor import TensorVariable
 
 from pymc_geode.gp.arguments import Mean, read_mean
@@ -23,46 +19,9 @@ from pymc_geode.gp.locations import Sites, as_numbers, piece_centres
 from pymc_geode.gp.partition import PartitionRV
 from pymc_geode.gp.placement import Placement
 from pymc_geode.gp.solver import Covariance, Solver
-from pymc_geode.modelling.graphs import constant_value, parameters, parents, value_of
-from pymc_geode.modelling.interpreter import INTERPRETED
+from pymc_geode.modelling.evaluation import DrawFunction, Values
+from pymc_geode.modelling.graphs import constant_value, parameters, value_of
 from pymc_geode.tables.alignment import Side
-
-type Values = Mapping[str, np.ndarray]  # Of a model's free variables, by name.
-
-
-class _Function:
-    """Expressions as a function of named values, and of further arrays. Threads may share it."""
-
-    def __init__(
-        self, model: pm.Model, outputs: Mapping[str, object], *extra: TensorVariable
-    ) -> None:
-        graph = [pt.as_tensor(output) for output in outputs.values()]
-        # Kernels keep the variables that they were written with, and pm.observe and pm.do copy those.
-        stale = [
-            v for v in ancestors(graph, model.named_vars.values()) if v.name in model.named_vars
-        ]
-        if copied := {v: model[v.name] for v in stale if v is not model[v.name]}:
-            graph = graph_replace(graph, copied, strict=False)
-        used = [rv for rv in model.basic_RVs if rv in parents(model, graph)]
-        data = {rv: value_of(model, rv) for rv in used if rv in model.observed_RVs}
-        inputs = [rv for rv in used if rv not in data]
-        self.names, self.lock = [rv.name for rv in inputs], threading.Lock()
-        self.function = pytensor.function(
-            [*inputs, *extra], graph, givens=data, mode=INTERPRETED, on_unused_input="ignore",
-            allow_input_downcast=True,
-        )  # fmt: skip
-        self.keys = list(outputs)
-
-    def __call__(self, values: Values, *extra: np.ndarray) -> dict[str, np.ndarray]:
-        with self.lock:  # A compiled function keeps its inputs in shared storage.
-            found = self.function(*(values[name] for name in self.names), *extra)
-        return dict(zip(self.keys, found))
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"lock": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, lock=threading.Lock())
 
 
 class Draw(NamedTuple):
@@ -148,14 +107,14 @@ class ModelGP:
         return Placement(self.x, self.sites, sparsity, self.regimes, x)
 
     @cached_property
-    def _fitted(self) -> _Function:
+    def _fitted(self) -> DrawFunction:
         covariance, p = split(parameters(self.rv))
         data = value_of(self.model, self.rv)
-        return _Function(self.model, covariance._asdict() | p._asdict() | {"data": data})
+        return DrawFunction(self.model, covariance._asdict() | p._asdict() | {"data": data})
 
     @cached_property
-    def _labels(self) -> _Function:
-        return _Function(self.model, {"z": split(parameters(self.rv))[1].labels})
+    def _labels(self) -> DrawFunction:
+        return DrawFunction(self.model, {"z": split(parameters(self.rv))[1].labels})
 
     @property
     def needs(self) -> list[str]:
@@ -204,14 +163,14 @@ class ModelGP:
         outputs |= {"level": level_graph(level, centres), "mu": self._mean_at(x, mu)}
         if not is_independent(level):
             outputs |= {"cross": level(x, centres), "own": level(x, diag=True)[:, None]}
-        return Extension(_Function(self.model, outputs, centres), every, regressors)
+        return Extension(DrawFunction(self.model, outputs, centres), every, regressors)
 
 
 @dataclass(frozen=True, eq=False)
 class Extension:
     """From a draw, and labels for the new inputs, to a solver that covers them too."""
 
-    function: _Function
+    function: DrawFunction
     x: np.ndarray  # The fitted inputs, then the new ones.
     regressors: np.ndarray  # (n, Q)
 

@@ -38,7 +38,7 @@ def _images(axes: list["Axes"], shape: tuple[int, int], mean: np.ndarray, sd: np
         "vmax": mean.max(),
     }
     rows = {"given": np.where(sd > 0, np.nan, mean), "filled": mean, "deviation": sd}
-    for (name, images), row in zip(rows.items(), np.reshape(axes, (3, -1))):
+    for (name, images), row in zip(rows.items(), np.array(axes, object).reshape(3, -1)):
         row[0].set_ylabel(name)
         for panel, image in zip(row, images):
             panel.imshow(
@@ -92,7 +92,7 @@ def plot_imputation(
     chosen = chosen if labels is None else table.locate(axis, labels)
     mask = np.isin(np.arange(len(index)), chosen)
     count = int(mask.sum())
-    subset = {("rows", "columns")[axis]: mask} | ({} if Y_new is None else {"Y_new": Y_new})
+    subset: dict = {("rows", "columns")[axis]: mask} | ({} if Y_new is None else {"Y_new": Y_new})
     filled = [
         v.values.T if axis else v.values for v in fit.impute(ci_prob=ci_prob, **subset).values()
     ]

@@ -71,10 +71,19 @@ def _on_a_line(fit: GPFit, name: str) -> None:
 
 
 def _band(panel: "Axes", at: np.ndarray, found: xr.Dataset, colour: str, name: str) -> None:
-    style = {"color": colour, "rasterized": len(at) > 2000}
+    big = len(at) > 2000
     label = f"{found.attrs['ci_prob']:.0%} interval" if name == "fit" else None
-    panel.fill_between(at, found["lower"], found["upper"], alpha=0.25, lw=0, label=label, **style)
-    panel.plot(at, found["mean"], lw=1.1, label=name, **style)
+    panel.fill_between(
+        at,
+        found["lower"],
+        found["upper"],
+        alpha=0.25,
+        lw=0,
+        label=label,
+        color=colour,
+        rasterized=big,
+    )
+    panel.plot(at, found["mean"], lw=1.1, label=name, color=colour, rasterized=big)
 
 
 def _observations(panel: "Axes", at: np.ndarray, values: np.ndarray, wild: np.ndarray) -> None:
@@ -243,9 +252,9 @@ def plot_changes(
         for name, size in sizes.items()
         if name == "jump" or size.any()
     }
-    interest = sum(affected * np.abs(size) for size in sizes.values()).sum(axis=0)
+    interest = (affected * np.abs(list(sizes.values()))).sum(axis=(0, 1))
     mask = choose_outputs(fit, columns, interest, MAX_ROWS)
-    size = 1.8 + max(0.32 * len(affected), 1.8), 2 + 0.17 * mask.sum()
+    size = 1.8 + max(0.4 * len(affected), 1.8), 2 + 0.17 * mask.sum()
     collection, axes = panels(len(sizes), 2, size, figure_kwargs, sharey=True)
     limit = max(
         max(np.abs(affected * size)[:, mask].max(initial=0) for size in sizes.values()), 1e-9
@@ -255,6 +264,12 @@ def plot_changes(
         f"{literal(at)} ({p:.0%})"
         for at, p in zip(events["at"].to_index().astype(str), events["probability"].values)
     ]
+    if "variance_ratio" in events:
+        ratios = events["variance_ratio"].values
+        places = [
+            at + f"\nvariance x {r:.2g}" * bool(abs(np.log(r)) > 0.3)
+            for at, r in zip(places, ratios)
+        ]
     for panel, (name, moves) in zip(axes, sizes.items()):
         style = {
             "cmap": "RdBu_r",
