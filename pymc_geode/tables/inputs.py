@@ -52,6 +52,18 @@ class Scan:
     greatest: np.ndarray  # (D,)
 
 
+@dataclass(frozen=True)
+class _Summary:
+    """(4, D): each column's count, total, least and greatest. Those of two sets of rows add."""
+
+    lines: np.ndarray
+
+    def __add__(self, other: "_Summary") -> "_Summary":
+        ours, theirs = self.lines, other.lines
+        ends = np.minimum(ours[2], theirs[2]), np.maximum(ours[3], theirs[3])
+        return _Summary(np.vstack([ours[:2] + theirs[:2], *ends]))
+
+
 def _scan_block(axis: int, raw: np.ndarray, positions: range) -> Result:
     block = np.asarray(raw, dtype=float)
     if block.strides[0] != block.strides[1] * block.shape[1]:
@@ -63,7 +75,7 @@ def _scan_block(axis: int, raw: np.ndarray, positions: range) -> Result:
     gaps = sparse.csr_array(oriented.shape, dtype=bool)
     if summary[0].min() < len(block):
         gaps = sparse.csr_array(np.isnan(oriented))
-    return ([hashes], [summary.T, gaps]) if axis else ([], [summary[None], gaps, hashes])
+    return ([hashes], [summary.T, gaps]) if axis else ([_Summary(summary)], [hashes, gaps])
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,12 +128,11 @@ class Table:
         """Read the table once, refusing infinities."""
         axis = long_axis(self.values)
         work, positions = partial(_scan_block, axis), range(self.shape[axis])
-        sums, (summary, gaps, *rest) = over_blocks(self.values, work, positions, label="Checking")
+        [added], [joined, gaps] = over_blocks(self.values, work, positions, label="Checking")
         if axis:
-            (count, total, least, greatest), hashes, gaps = summary.T, sums[0], gaps.T.tocsr()
+            (count, total, least, greatest), hashes, gaps = joined.T, added, gaps.T.tocsr()
         else:
-            count, total = summary[:, :2].sum(axis=0)
-            least, greatest, hashes = summary[:, 2].min(axis=0), summary[:, 3].max(axis=0), rest[0]
+            (count, total, least, greatest), hashes = added.lines, joined
         for column in np.flatnonzero(np.maximum(-least, greatest) > MAX_MAGNITUDE)[:1]:
             entries = np.asarray(self.values[:, column], dtype=float)
             row = int(np.nanargmax(np.abs(entries)))
