@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pymc_geode.gp.locations import as_numbers
-from pymc_geode.tables.inputs import label_codes
+from pymc_geode.tables.alignment import Side
 
 __all__ = ["Piecewise"]
 
@@ -31,7 +30,7 @@ class Piecewise(pm.gp.cov.Covariance):
         self.x = as_numbers(x)
         super().__init__(self.x.shape[1])
         if not isinstance(z, Variable):
-            z = label_codes(z, pd.RangeIndex(len(self.x)), "The partition")
+            z = Side.of_rows(len(self.x), x).codes(z, "The partition")
         labels = pt.as_tensor(z)
         member = pt.eq(labels[:, None], labels)
         first = pt.eq(member.argmax(axis=1), np.arange(len(self.x)))

@@ -49,8 +49,8 @@ def frame_coordinates(fit: Any, Y_new: Any, axes: tuple[int, int]) -> np.ndarray
     """(n, 2): rows on two of the root's axes. A basis of one axis gives zeros for the next."""
     if max(axes) >= max(fit.basis.max_dim, 2) or min(axes) < 0:
         raise ValueError(f"axes must be two numbers below {fit.basis.max_dim}, got {axes}.")
-    table = fit.table if Y_new is None else as_new_rows(Y_new, fit.table)[1]
-    rows = fit.basis.project(table, aside=True).leading(max(axes) + 1)
+    request = fit._latent_rows(Y_new, None, None)
+    rows = fit.basis.project(request.table, request.covariates, aside=True).leading(max(axes) + 1)
     scores = rows.statistics().moments(np.full(rows.scores.shape[1], 1e-3), 1.0)[2]
     return np.pad(scores, [(0, 0), (0, 1)])[:, list(axes)]
 
@@ -65,6 +65,9 @@ def plot_embedding(
 ) -> Any:
     """Rows on two of the principal axes. ``color`` holds a number or a category for each row."""
     require(fit, "geode", "multiscale")
+    if color is not None:
+        table = fit.table if Y_new is None else as_new_rows(Y_new, fit.table)[0]
+        color = table.row_side.values(color, "color")
     collection, [panel] = panels(1, 1, (6.2, 4.4), figure_kwargs)
     scatter(panel, frame_coordinates(fit, Y_new, axes), color)
     panel.set(xlabel=f"axis {axes[0]}", ylabel=f"axis {axes[1]}")

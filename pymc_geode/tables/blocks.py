@@ -1,6 +1,6 @@
 """Passes over a table in blocks: the same code for arrays in memory, stored or on Dask."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +11,7 @@ from xarray.backends import BackendArray
 from xarray.core import indexing
 
 from pymc_geode.runtime import n_threads, parallel_map, progress
-from pymc_geode.tables.stored import Stored
+from pymc_geode.tables.stored import Sliceable, Stored
 
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
@@ -22,16 +22,19 @@ SPAN_ENTRIES = 2**22  # What one task reads from storage at a time.
 # A table's numbers. `np.asarray` of any part is a plain array, with NaN for gaps.
 type Values = np.ndarray | Stored | DaskArray
 
+type Along = np.ndarray | sparse.csr_array | range  # One item for each line of the long axis.
+type Task = tuple[Values, list[Along]]
+
 # What a pass makes of a block: arrays to add up, and arrays to join end to end.
 type Result = tuple[Sequence[Any], Sequence[Any]]
 
 
-def is_dask(values: Any) -> bool:
+def is_dask(values: object) -> bool:
     """Whether ``values`` is a Dask array."""
     return type(values).__module__.startswith("dask.array")
 
 
-def in_memory(values: Any) -> bool:
+def in_memory(values: object) -> bool:
     """Whether ``values`` is a NumPy array that no file backs."""
     while isinstance(values, np.ndarray) and not isinstance(values, np.memmap):
         if not isinstance(values.base, np.ndarray):
@@ -40,7 +43,7 @@ def in_memory(values: Any) -> bool:
     return False
 
 
-def long_axis(values: Any) -> int:
+def long_axis(values: Sliceable) -> int:
     """The axis along which passes move, so that each block holds the short one whole."""
     return int(values.shape[1] > values.shape[0])
 
@@ -59,7 +62,7 @@ def rectangle(values: Values, rows: np.ndarray, columns: np.ndarray) -> np.ndarr
     )
 
 
-def _cut(values: Any, axis: int, span: slice) -> Any:
+def _cut(values: Values, axis: int, span: slice) -> Values:
     return values[:, span] if axis else values[span]
 
 
@@ -80,25 +83,25 @@ def _combine(results: Iterator[Result]) -> Result:
 
 
 def _run_span(
-    work: Callable[..., Result], axis: int, step: int, stored: Any, along: Sequence[Any]
+    work: Callable[..., Result], axis: int, step: int, stored: Values, along: Sequence[Along]
 ) -> Result:
     values = np.asarray(stored)
     blocks = spans(values.shape[axis], step)
     return _combine(work(_cut(values, axis, s), *(item[s] for item in along)) for s in blocks)
 
 
-def _span_length(values: Any, axis: int, step: int) -> int:
+def _span_length(values: Values, axis: int, step: int) -> int:
     """A whole number of stored chunks, unless they are too long to hold."""
     if isinstance(values, np.ndarray):
         return step
     wanted = max(step, SPAN_ENTRIES // values.shape[1 - axis])
-    chunks = values.chunksize if is_dask(values) else getattr(values, "chunks", None)
+    chunks = values.chunks if isinstance(values, Stored) else values.chunksize
     chunk = chunks[axis] if chunks else 1
     return chunk * max(1, wanted // chunk) if chunk <= 4 * wanted else 4 * wanted
 
 
 def _on_dask(
-    run: Callable[..., Result], tasks: Sequence[slice], inputs: Callable[[slice], Any], label: str
+    run: Callable[..., Result], tasks: Sequence[slice], inputs: Callable[[slice], Task], label: str
 ) -> Iterator[Result]:
     """Compute a few spans at a time, so that memory stays bounded however chunks are laid out."""
     import dask
@@ -112,7 +115,7 @@ def _on_dask(
 
 
 def over_blocks(
-    values: Any, work: Callable[..., Result], *along: Any, label: str, least: int = 16
+    values: Values, work: Callable[..., Result], *along: Along, label: str, least: int = 16
 ) -> Result:
     """Run ``work(block, *slices)`` over blocks along the long axis, and combine the results.
 
@@ -124,7 +127,7 @@ def over_blocks(
     tasks = spans(values.shape[axis], _span_length(values, axis, step))
     run = partial(_run_span, work, axis, step)
 
-    def inputs(span: slice) -> tuple[Any, list[Any]]:
+    def inputs(span: slice) -> Task:
         return _cut(values, axis, span), [item[span] for item in along]
 
     if is_dask(values):
@@ -136,17 +139,17 @@ class _Computed(BackendArray):
     def __init__(self, shape: tuple[int, int], read: Callable[[slice, slice], np.ndarray]) -> None:
         self.shape, self.dtype, self.read = shape, np.dtype(float), read
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> np.ndarray:
         support = indexing.IndexingSupport.BASIC
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._basic)
 
-    def _basic(self, key: tuple[Any, ...]) -> np.ndarray:
+    def _basic(self, key: tuple[int | slice, ...]) -> np.ndarray:
         block = self.read(*(k if isinstance(k, slice) else slice(k, k + 1) for k in key))
         return block[tuple(slice(None) if isinstance(k, slice) else 0 for k in key)]
 
 
 def lazy_variable(
-    dims: Sequence[Any], shape: tuple[int, int], read: Callable[[slice, slice], np.ndarray]
+    dims: Sequence[Hashable], shape: tuple[int, int], read: Callable[[slice, slice], np.ndarray]
 ) -> xr.Variable:
     """A variable that calls ``read(rows, columns)`` for just the parts that are looked at."""
     return xr.Variable(dims, indexing.LazilyIndexedArray(_Computed(shape, read)))

@@ -34,11 +34,6 @@ def whole_number(value: object, name: str, least: int = 1) -> int:
     return int(value)
 
 
-def label_codes(labels: object, rows: pd.Index, name: str) -> np.ndarray:
-    """Codes 0, 1, ... for one label per row, in order of first appearance."""
-    return Side(len(rows), rows).codes(labels, name)
-
-
 @dataclass(frozen=True)
 class Scan:
     """What one pass finds in a table of N rows and D columns."""

@@ -1,11 +1,14 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pymc as pm
 import pytest
 import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import evaluate, low_rank
 
+import pymc_geode as pmg
 from pymc_geode.tables.alignment import Side
 from pymc_geode.tables.inputs import as_new_rows, as_table, per_row_table
 
@@ -91,3 +94,20 @@ def test_a_data_array_is_turned_by_its_dimensions():
     for other in (data.T, data.T.rename(gene="probe"), data.T.rename(day="when")):
         np.testing.assert_array_equal(as_new_rows(other, table)[1].values, data)
     np.testing.assert_array_equal(per_row_table(data.T, table.row_side, "x").values, data)
+
+
+def test_a_sorted_frame_keeps_its_rows_and_columns_together_in_models_and_plots():
+    frame = pd.DataFrame(low_rank(30, 4, [2]), columns=list("abcd"))
+    turned, subject = frame.sort_values("a"), pd.Series(np.arange(30) // 3)
+    fit = pmg.fit_geode(turned, groups=subject, draws=10)
+    assert pd.Series(fit.basis.folds, turned.index).groupby(subject).nunique().eq(1).all()
+
+    [panel] = np.ravel(pmg.plot_embedding(fit, color=frame["a"]).viz["plot"].values)
+    np.testing.assert_array_equal(panel.collections[0].get_array(), turned["a"])
+
+    with pm.Model() as model:
+        pmg.Geode("y", fit.basis, 1.0, 1.0, shape=(30, 4))
+    new, masked = frame.mask(frame > 2) + 1, np.ma.masked_greater(frame.values + 1, 3)
+    forms = new.values, new.iloc[:, ::-1], masked, xr.DataArray(new, dims=("x", "feature")).T
+    logp = [evaluate(pm.observe(model, {"y": form}).logp()) for form in forms]
+    np.testing.assert_allclose(logp, logp[0])
