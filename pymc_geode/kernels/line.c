@@ -31,7 +31,8 @@ static Pass take_pass(Arena *arena, Layout layout, Index parts, int drawing) {
     return pass;
 }
 
-static Pass new_pass(Scratch *scratch, Layout layout, Conditions given, Reals residual, int drawing) {
+static Pass new_pass(Scratch *scratch, Layout layout, Conditions given, Reals residual,
+                     int drawing) {
     Arena arena = {0};
     Pass pass = take_pass(&arena, layout, given.c, drawing);
     arena = (Arena){NEW(double, arena.used), 0};
@@ -52,7 +53,8 @@ static Pass new_pass(Scratch *scratch, Layout layout, Conditions given, Reals re
     Processes *p = &pass.p
 
 INLINE void put(RealsOut table, Index row, Index first, Pack values) {
-    FOR(i, smaller(PACK, table.columns - first)) table.at[row * table.columns + first + i] = values[i];
+    FOR(i, smaller(PACK, table.columns - first))
+        table.at[row * table.columns + first + i] = values[i];
 }
 
 /* Each process's log density, with its gaps integrated out. */
@@ -60,7 +62,8 @@ KERNEL line_logp(Layout layout, Conditions given, Reals(n, l) residual, RealsOut
     BEGIN_PASS(0);
     FOR_PACKS(first, p->width) {
         Pack found = run_filter(p, first, KNOWN_NEITHER, NULL, NULL);
-        FOR(i, smaller(PACK, layout.l - first)) logp.at[first + i] = isnan(found[i]) ? -INFINITY : found[i];
+        FOR(i, smaller(PACK, layout.l - first))
+            logp.at[first + i] = isnan(found[i]) ? -INFINITY : found[i];
     }
     return 0;
 }
@@ -77,7 +80,8 @@ KERNEL line_smooth(Layout layout, Conditions given, Reals(n, l) residual, RealsO
         Evidence e = {{NOTHING}};
         run_filter(p, first, KNOWN_NEITHER, pass.records, NULL);
         for (Index t = p->n - 1; t >= 0; t--) {
-            const Pack *record = pass.records + t * (m + 2), y = AT(p->residual + t * p->width + first);
+            const Pack *record = pass.records + t * (m + 2),
+                       y = AT(p->residual + t * p->width + first);
             evidence_back(p, t, record, &e);
             Pack centre = (y == y ? y : NOTHING) - INNOVATION(record), gap = y - y;
             Pack spread = SIZED(p, observe, waves_at(p, m, t), record);
@@ -129,7 +133,8 @@ KERNEL line_simulate(Ints(16) seeds, Layout layout, Conditions given, RealsOut(n
             pack_normals(&streams, z, 3);
             level += p->steps[t].interval * slope + event_sd(p, t, first, JUMP) * z[0];
             slope += event_sd(p, t, first, BEND) * z[1];
-            Pack value = level + pack_sqrt(v.floor + p->volatility[t] * AT(p->excess + at) * v.usual) * z[2];
+            Pack value =
+                level + pack_sqrt(v.floor + p->volatility[t] * AT(p->excess + at) * v.usual) * z[2];
             FOR(c, p->parts)
                 if (wanders(c)) value += AT(pass.paths.of[c] + at);
             put(values, t, first, value);
@@ -144,7 +149,8 @@ static void read_probes(Chain *chain) {
     FOR(i, chain->data.n_probes) {
         Index end = chain->data.probes.at[2 * i], j = chain->data.probes.at[2 * i + 1];
         add_up(p, &chain->paths, j - j % PACK, chain->records);
-        double value = chain->records[end][j % PACK] + chain->paths.of[PART_NOISE][end * p->width + j];
+        double value =
+            chain->records[end][j % PACK] + chain->paths.of[PART_NOISE][end * p->width + j];
         FOR(b, chain->n_columns)
             value += chain->columns[end * chain->n_columns + b] * chain->weights[b * p->width + j];
         chain->probes[i] = value;
@@ -159,40 +165,50 @@ static void read_roughness(const Chain *chain, double *roughness) {
     double *step = TAKE(double, chain->width);
     FOR_PACKS(first, chain->width) {
         Variances v = variances_at(&chain->p, first);
-        AT(step + first) = 2 * (v.floor + v.of[PART_NOISE]) - time * expm1(-1 / time) * v.of[PART_SHORT] +
+        AT(step + first) = 2 * (v.floor + v.of[PART_NOISE]) -
+                           time * expm1(-1 / time) * v.of[PART_SHORT] +
                            2 * (1 - (1 + rate) * exp(-rate)) / square(rate) * v.of[PART_SMOOTH] +
                            v.of[PART_LEVEL] + v.of[PART_SLOPE];
     }
     FOR(j, chain->d) {
-        FOR(i, chain->k) step[j] += square(chain->weights[i * chain->width + j]) * step[chain->d + i];
+        FOR(i, chain->k)
+            step[j] += square(chain->weights[i * chain->width + j]) * step[chain->d + i];
         roughness[j] = step[j];
     }
 }
 
 /* The first half of a sweep, with every process integrated out. A chain that is `settling` keeps
- * its events and regimes, until its variances fit the data. */
+ * its events, outliers and regimes, until its variances fit the data. */
 static void move_hyperparameters(Chain *chain, int settling) {
-    if (settling) filter_all(chain, chain->log_likelihood, NULL);
-    else move_regimes(chain);
+    if (settling)
+        filter_all(chain, chain->log_likelihood, NULL);
+    else
+        move_regimes(chain);
     Spectra spectra = spectra_of(chain);
     FOR_PACKS(first, chain->width)
         FOR(attempt, 2) move_variances(chain, &spectra, first);
     FOR(group, 2) draw_pooled(chain, group);
     move_pooled(chain, &spectra);
     Index scalar = (Index)(3 * uniform(chain->rng));
-    if (scalar == LOG_REGIME_STEP) move_regime_step(chain);
-    else move_time_scale(chain, scalar);
+    if (scalar == LOG_REGIME_STEP)
+        move_regime_step(chain);
+    else
+        move_time_scale(chain, scalar);
     if (chain->k) move_scales(chain);
 }
 
 /* The second half. Events and outliers take turns at random. */
 static void draw_processes(Chain *chain, Index block, int settling) {
     if (chain->k) draw_empty_rows(chain);
+    if (chain->k > 1) move_shears(chain);
     draw_weights_and_paths(chain, block);
     read_probes(chain);
     if (chain->k) draw_shared(chain);
-    if (!settling && uniform(chain->rng) < 0.65) scan_events(chain);
-    else scan_outliers(chain);
+    if (settling) return;
+    if (uniform(chain->rng) < 0.65)
+        scan_events(chain);
+    else
+        scan_outliers(chain);
 }
 
 /* What is recorded of each draw. `changed` counts the draws with a change at each input. */
@@ -246,7 +262,8 @@ KERNEL line_sweeps(Random rng, Layout layout, LineData data, LinePrior prior, Li
                    LineTrace trace) {
     REQUIRE_PARTS(layout, prior.c);
     REQUIRE(layout.l == data.d + state.k, "There is a process for each series and each loading.");
-    REQUIRE(layout.n > 0 && (layout.w || !data.s), "There must be inputs, and waves with harmonics.");
+    REQUIRE(layout.n > 0 && (layout.w || !data.s),
+            "There must be inputs, and waves with harmonics.");
     FOR(i, 2 * data.n_probes)
         REQUIRE(data.probes.at[i] >= 0 && data.probes.at[i] < (i % 2 ? data.d : layout.n),
                 "A probe lies outside the data.");
@@ -257,8 +274,10 @@ KERNEL line_sweeps(Random rng, Layout layout, LineData data, LinePrior prior, Li
     load_chain(&chain);
     FOR(draw, trace.draws) {
         FOR(i, halves)
-            if (done++ % 2) draw_processes(&chain, block, settling);
-            else move_hyperparameters(&chain, settling);
+            if (done++ % 2)
+                draw_processes(&chain, block, settling);
+            else
+                move_hyperparameters(&chain, settling);
         record_draw(&chain, &trace, draw);
     }
     store_chain(&chain);

@@ -5,17 +5,23 @@
 
 RECORD {
     Size d, q, s, n_probes;
-    Reals(n, d) values;     /* NaN at gaps */
+    Reals(n, d) values; /* NaN at gaps */
     Reals(n, q) regressors;
-    Reals(n, s) harmonics;  /* Scaled so that their coefficients have one variance. */
+    Reals(n, s) harmonics; /* Scaled so that their coefficients have one variance. */
     Ints(n) may_change BELOW(2);
     Ints(n, l) may_stray BELOW(2); /* Which entries may be outliers. */
-    Ints(n_probes, 2) probes; /* The input and series of some gaps. */
+    Ints(n_probes, 2) probes;      /* The input and series of some gaps. */
 } LineData;
 
 /* The scalars, each normal on the scale named. */
-enum { LOG_SHORT_TIME, LOG_SMOOTH_LENGTH, LOG_REGIME_STEP, LOGIT_CHANGE_RATE, LOGIT_OUTLIER_RATE,
-       N_SCALARS };
+enum {
+    LOG_SHORT_TIME,
+    LOG_SMOOTH_LENGTH,
+    LOG_REGIME_STEP,
+    LOGIT_CHANGE_RATE,
+    LOGIT_OUTLIER_RATE,
+    N_SCALARS
+};
 enum { OWN, SHARED };
 enum { N_SHARES = 3 };
 
@@ -61,9 +67,9 @@ typedef struct {
      * columns are the shared processes, the regressors and the harmonics. A shared process has
      * weight -1 on itself. */
     double *columns, *weights;
-    double *seen, *seen_at;                   /* Counts of values, by process and by input. */
+    double *seen, *seen_at;                    /* Counts of values, by process and by input. */
     double *log_likelihood, *tried_likelihood; /* (width) */
-    Pack *records;                            /* A filter's for every pack. */
+    Pack *records;                             /* A filter's for every pack. */
     Paths paths, unit_paths;
     Processes bridge; /* Four processes, each of one part alone: short, smooth, level, slope. */
     Paths bridge_paths;
@@ -85,7 +91,7 @@ static void take_chain(Arena *arena, Chain *chain, Layout layout) {
     chain->d = chain->data.d, chain->l = layout.l, chain->n_columns = k + chain->data.q + s;
     chain->p = take_processes(arena, layout, parts);
     chain->columns = TAKE(double, n * chain->n_columns);
-    chain->weights = TAKE(double, chain->n_columns * width);
+    chain->weights = TAKE(double, chain->n_columns *width);
     chain->seen = TAKE(double, width), chain->seen_at = TAKE(double, n);
     chain->log_likelihood = TAKE(double, width), chain->tried_likelihood = TAKE(double, width);
     chain->records = TAKE(Pack, width / PACK * n * (chain->p.m + 2));
@@ -97,7 +103,7 @@ static void take_chain(Arena *arena, Chain *chain, Layout layout) {
     chain->bridge.steps = chain->p.steps, chain->bridge.volatility = chain->p.volatility;
     chain->bridge_paths = take_paths(arena, n, four.l, PART_DRIFT);
     chain->evidence = TAKE(Evidence, width / PACK);
-    chain->may_stray = TAKE(double, n * width);
+    chain->may_stray = TAKE(double, n *width);
     chain->probes = TAKE(double, chain->data.n_probes);
     /* More than any step takes. */
     Index rest = (n + s + 5 * (k + width) + 8) * (2 * k + 8) + n * (2 * chain->prior.regimes + 32) +
@@ -132,7 +138,8 @@ static double mean_regime(const Index *regime, Index n) {
 }
 
 static void set_volatility(Chain *chain, const Index *regime) {
-    double step = regime_step(chain), mean = mean_regime(regime, chain->n), *h = chain->p.volatility;
+    double step = regime_step(chain), mean = mean_regime(regime, chain->n),
+           *h = chain->p.volatility;
     FOR(t, chain->n)
         h[t] = t && regime[t] == regime[t - 1] ? h[t - 1] : exp(step * (regime[t] - mean));
 }

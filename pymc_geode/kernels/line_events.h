@@ -6,7 +6,8 @@
 #include "line_chain.h"
 
 static void begin_scan(Chain *chain, Known known) {
-    FOR_PACKS(first, chain->width) run_filter(&chain->p, first, known, records_of(chain, first), NULL);
+    FOR_PACKS(first, chain->width)
+        run_filter(&chain->p, first, known, records_of(chain, first), NULL);
     memset(chain->evidence, 0, sizeof(Evidence) * (chain->width / PACK));
 }
 
@@ -24,8 +25,10 @@ static void move_rate(Chain *chain, Index which, double hits, double trials) {
         double before = *logit;
         *logit += 2 * random_standard_normal(chain->rng) / sqrt(hits + 1);
         double tried = hits * *logit - trials * softplus(*logit) + scalar_log_prior(chain, which);
-        if (accept(chain->rng, tried - current)) current = tried;
-        else *logit = before;
+        if (accept(chain->rng, tried - current))
+            current = tried;
+        else
+            *logit = before;
     }
 }
 
@@ -57,11 +60,13 @@ static void scan_outliers(Chain *chain) {
             s->weight[0] = pack_exp(-half_square), s->outlying = NOTHING;
             EACH(j, N_RUNGS - 1) {
                 Pack left = 1 / (1 + rungs[j + 1] * ratio);
-                s->outlying += s->weight[j + 1] =
-                    chain->prior.rung_chance.at[j + 1] * pack_sqrt(left) * pack_exp(-half_square * left);
+                s->outlying += s->weight[j + 1] = chain->prior.rung_chance.at[j + 1] *
+                                                  pack_sqrt(left) * pack_exp(-half_square * left);
             }
-            Pack gain = AT(chain->may_stray + t * chain->width + first) * (s->outlying - s->weight[0]);
-            add_log(&odds, pack_product((s->weight[0] + shares[1] * gain) / (s->weight[0] + shares[0] * gain)));
+            Pack gain =
+                AT(chain->may_stray + t * chain->width + first) * (s->outlying - s->weight[0]);
+            add_log(&odds, pack_product((s->weight[0] + shares[1] * gain) /
+                                        (s->weight[0] + shares[0] * gain)));
         }
         int wild = uniform(chain->rng) * (1 + exp(-log_total(odds))) < 1;
         hits += wild, trials += 1 + (wild ? 0 : sum(chain->may_stray + t * chain->width, chain->l));
@@ -70,7 +75,8 @@ static void scan_outliers(Chain *chain) {
             Suspects *s = suspects + first / PACK;
             Index at = t * chain->width + first;
             Pack outlying = shares[wild] * s->outlying, spike = NOTHING;
-            Pack bar = pack_uniform(&chain->streams) * (outlying + (1 - shares[wild]) * s->weight[0]);
+            Pack bar =
+                pack_uniform(&chain->streams) * (outlying + (1 - shares[wild]) * s->weight[0]);
             Pack hit = bar <= outlying ? AT(chain->may_stray + at) : NOTHING;
             if (pack_sum(hit + AT(p->excess + at)) == 0) continue;
             FOR(i, smaller(PACK, chain->l - first)) {
@@ -80,7 +86,8 @@ static void scan_outliers(Chain *chain) {
                     FOR(j, N_RUNGS - 1) weights[j + 1] = s->weight[j + 1][i];
                     rung = choose(chain->rng, weights, N_RUNGS);
                     double precision = e->D[i] + 1 / (rungs[rung] * p->volatility[t] * s->usual[i]);
-                    spike[i] = s->score[i] / precision + random_standard_normal(chain->rng) / sqrt(precision);
+                    spike[i] = s->score[i] / precision +
+                               random_standard_normal(chain->rng) / sqrt(precision);
                     hits += !wild;
                 }
                 chain->state.outliers.at[t * chain->l + first + i] = rung;
@@ -113,7 +120,8 @@ static Pack weigh_candidate(const Chain *chain, Index first, const Evidence *e, 
     c->weight[BEND] = chance[BEND] * pack_sqrt(over_bb) * pack_exp(b * b * over_bb / 2 - top);
     c->weight[JUMP | BEND] = chance[JUMP | BEND] * pack_sqrt(over_ss * over_left);
     c->moving = c->weight[JUMP] + c->weight[BEND] + c->weight[JUMP | BEND];
-    FOR(i, chain->p.m) FOR(j, 2) c->link[j][i] = information(e, i, X_LEVEL + j);
+    FOR(i, chain->p.m)
+        FOR(j, 2) c->link[j][i] = information(e, i, X_LEVEL + j);
     return top;
 }
 
@@ -158,7 +166,8 @@ static void remove_event(Chain *chain, Index t, Index end) {
             if (later + 1 < chain->n) transit(p->steps + later + 1, x, 0);
         }
         Evidence *e = chain->evidence + first / PACK;
-        FOR(i, m) FOR(j, m) e->r[i] += information(e, i, j) * x[j];
+        FOR(i, m)
+            FOR(j, m) e->r[i] += information(e, i, j) * x[j];
     }
     memset(chain->state.events.at + t * chain->l, 0, sizeof(Index) * chain->l);
     p->cut[t] = 0;
@@ -171,7 +180,8 @@ static Index draw_kind(Random rng, const Candidate *c, Index i, double *jump, do
     Index kind = choose(rng, weights, 4);
     *jump = *bend = 0;
     if (kind & BEND) { /* With any jump integrated out. */
-        double through = kind & JUMP ? sb / ss : 0, left = fmax(c->precision[2][i] - through * sb, 1);
+        double through = kind & JUMP ? sb / ss : 0,
+               left = fmax(c->precision[2][i] - through * sb, 1);
         *bend = (c->score[1][i] - through * s) / left + random_standard_normal(rng) / sqrt(left);
     }
     if (kind & JUMP) *jump = (s - sb * *bend) / ss + random_standard_normal(rng) / sqrt(ss);
@@ -200,7 +210,8 @@ static void add_event(Chain *chain, Arena rest, Index t, Index begin, const Cand
             Index j = first + i;
             if (uniform(chain->rng) * (p->cut[t] ? 1 : anyone[j]) >= chance[j]) continue;
             double sizes[2];
-            chain->state.events.at[t * chain->l + j] = draw_kind(chain->rng, c, i, sizes, sizes + 1);
+            chain->state.events.at[t * chain->l + j] =
+                draw_kind(chain->rng, c, i, sizes, sizes + 1);
             jump[i] = sizes[0] * p->jump_sd[j], bend[i] = sizes[1] * p->bend_sd[j];
             p->cut[t] = joined = 1;
         }
@@ -216,7 +227,8 @@ static void add_event(Chain *chain, Arena rest, Index t, Index begin, const Cand
  * chooses among no event and one at any input, so that even a sharp event can move. */
 static void scan_events(Chain *chain) {
     Arena rest = chain->rest, *arena = &rest;
-    Candidate *tried = TAKE(Candidate, chain->width / PACK), *chosen = TAKE(Candidate, chain->width / PACK);
+    Candidate *tried = TAKE(Candidate, chain->width / PACK),
+              *chosen = TAKE(Candidate, chain->width / PACK);
     double log_odds = chain->state.scalars.at[LOGIT_CHANGE_RATE], nobody[N_SHARES], joiners = 0;
     FOR(j, chain->l) joiners += chain->seen[j] > 0;
     FOR(g, N_SHARES) nobody[g] = pow(1 - chain->prior.shares.at[g], joiners);
@@ -231,12 +243,14 @@ static void scan_events(Chain *chain) {
         if (count > 1) {
             for (Index t = end - 1; t >= begin; t--)
                 FOR_PACKS(first, chain->width)
-                    evidence_back(&chain->p, t, record_at(chain, first, t), chain->evidence + first / PACK);
+                    evidence_back(&chain->p, t, record_at(chain, first, t),
+                                  chain->evidence + first / PACK);
             continue;
         }
         if (count) remove_event(chain, place, end);
         /* The choice is the first of exponential clocks to ring, each at its weight's rate. */
-        double earliest = log(random_standard_exponential(chain->rng)), by_share[N_SHARES], share = 0;
+        double earliest = log(random_standard_exponential(chain->rng)), by_share[N_SHARES],
+               share = 0;
         place = -1;
         for (Index t = end - 1; t >= begin; t--) {
             double log_weight = log_odds + weigh_event(chain, t, nobody, tried, by_share);

@@ -5,8 +5,17 @@
 #include "packs.h"
 
 /* The parts of a process, each with a variance. The last two exist only with a season. */
-enum { PART_NOISE, PART_SHORT, PART_SMOOTH, PART_LEVEL, PART_SLOPE, PART_TREND, PART_DRIFT,
-       PART_SEASON, MAX_PARTS };
+enum {
+    PART_NOISE,
+    PART_SHORT,
+    PART_SMOOTH,
+    PART_LEVEL,
+    PART_SLOPE,
+    PART_TREND,
+    PART_DRIFT,
+    PART_SEASON,
+    MAX_PARTS
+};
 /* The state: the short part, the smooth part and its derivative, the level and its slope, and
  * perhaps the drifting coefficients of four waves. */
 enum { X_SHORT, X_SMOOTH, X_DERIVATIVE, X_LEVEL, X_SLOPE, X_WAVES, N_WAVES = 4, X_ALL = 9 };
@@ -15,10 +24,10 @@ enum { JUMP = 1, BEND = 2 }; /* The bits of an event. */
 /* What is fixed about l processes at n rising inputs. */
 RECORD {
     Size n, l, w;
-    Reals(n) interval;                       /* Since the input before. */
-    Reals(n, w) waves;                       /* None, or N_WAVES. */
+    Reals(n) interval;                          /* Since the input before. */
+    Reals(n, w) waves;                          /* None, or N_WAVES. */
     Reals(l) floor, start_sd, jump_sd, bend_sd; /* The floor is a variance, added to the noise. */
-    Reals(6) rungs;                          /* An outlier's extra variance; rungs[0] is 0. */
+    Reals(6) rungs;                             /* An outlier's extra variance; rungs[0] is 0. */
 } Layout;
 enum { N_RUNGS = 6 };
 
@@ -58,25 +67,25 @@ typedef struct {
     Layout layout;
     Index n, width, parts, m;
     Transition *steps;
-    double *volatility;                         /* (n): multiplies every variance but the floor. */
-    double *log_variance;                       /* (parts, width) */
+    double *volatility;   /* (n): multiplies every variance but the floor. */
+    double *log_variance; /* (parts, width) */
     double *floor, *start_sd, *jump_sd, *bend_sd; /* (width) */
-    double *residual;                           /* (n, width), NaN at gaps */
-    double *excess;                             /* (n, width): each entry's rung, as a variance. */
-    const Index *events;                        /* (n, l) */
-    char *cut;                                  /* (n): whether any process has an event. */
-    double *jump, *bend, *spike;                /* (n, width): sizes of events and outliers. */
+    double *residual;                             /* (n, width), NaN at gaps */
+    double *excess;              /* (n, width): each entry's rung, as a variance. */
+    const Index *events;         /* (n, l) */
+    char *cut;                   /* (n): whether any process has an event. */
+    double *jump, *bend, *spike; /* (n, width): sizes of events and outliers. */
 } Processes;
 
 static Processes take_processes(Arena *arena, Layout layout, Index parts) {
     Index n = layout.n, width = padded(layout.l);
     Processes p = {layout, n, width, parts, X_WAVES + layout.w};
     p.steps = TAKE(Transition, n), p.volatility = TAKE(double, n), p.cut = TAKE(char, n);
-    p.log_variance = TAKE(double, parts * width);
+    p.log_variance = TAKE(double, parts *width);
     double **rows[] = {&p.floor, &p.start_sd, &p.jump_sd, &p.bend_sd};
     double **tables[] = {&p.residual, &p.excess, &p.jump, &p.bend, &p.spike};
     for (double **row : rows) *row = TAKE(double, width);
-    for (double **table : tables) *table = TAKE(double, n * width);
+    for (double **table : tables) *table = TAKE(double, n *width);
     return p;
 }
 
@@ -152,7 +161,8 @@ INLINE void transit_both_sides(const int m, const Transition *s, Pack P[][X_ALL]
         Pack column[X_ALL];
         EACH(i, m) column[i] = rows[i][j];
         transit(s, column, back);
-        EACH(i, m) if (i >= j) P[i][j] = column[i];
+        EACH(i, m)
+            if (i >= j) P[i][j] = column[i];
     }
 }
 
@@ -165,8 +175,10 @@ INLINE Pack observe(const int m, const double *waves, const Pack *x) {
 
 /* target += Z[i] u */
 INLINE void add_seen(Pack *target, int i, const double *waves, Pack u) {
-    if (i >= X_WAVES) *target += waves[i - X_WAVES] * u;
-    else if (i != X_DERIVATIVE && i != X_SLOPE) *target += u;
+    if (i >= X_WAVES)
+        *target += waves[i - X_WAVES] * u;
+    else if (i != X_DERIVATIVE && i != X_SLOPE)
+        *target += u;
 }
 
 INLINE const double *waves_at(const Processes *p, const int m, Index t) {
@@ -216,8 +228,10 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
         }
 
         Pack y = AT(p->residual + at), noise = v.of[PART_NOISE], cross[X_ALL];
-        if (known == KNOWN_OUTLIERS) y -= AT(p->spike + at);
-        else noise += AT(p->excess + at) * v.usual;
+        if (known == KNOWN_OUTLIERS)
+            y -= AT(p->spike + at);
+        else
+            noise += AT(p->excess + at) * v.usual;
         EACH(i, m) {
             Pack row[X_ALL];
             EACH(j, m) row[j] = j <= i ? P[i][j] : P[j][i];
@@ -229,7 +243,8 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
         EACH(i, m) {
             Pack gain = cross[i] * precision;
             a[i] += gain * innovation;
-            EACH(j, m) if (j <= i) P[i][j] -= gain * cross[j];
+            EACH(j, m)
+                if (j <= i) P[i][j] -= gain * cross[j];
         }
         Pack scaled = innovation * innovation * precision;
         squares += scaled, product *= y == y ? variance * (2 * M_PI) : all(1);
@@ -246,7 +261,8 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
 
 /* The log likelihood of the pack of processes that begins at `first`. If given, `surprise`
  * gathers each input's squared standardised innovations. */
-static Pack run_filter(const Processes *p, Index first, Known known, Pack *records, Pack *surprise) {
+static Pack run_filter(const Processes *p, Index first, Known known, Pack *records,
+                       Pack *surprise) {
     return SIZED(p, filter_sized, p, first, known, records, surprise);
 }
 
@@ -258,8 +274,8 @@ INLINE Pack absorb(const int m, const double *waves, const Pack *record, Pack *a
 }
 
 /* Carry the score r of a state back over one input. Returns the score u of that input's value. */
-INLINE Pack score_back(const int m, const Processes *p, Index t, const Pack *record, Pack innovation,
-                       Pack *r) {
+INLINE Pack score_back(const int m, const Processes *p, Index t, const Pack *record,
+                       Pack innovation, Pack *r) {
     if (t + 1 < p->n) transit(p->steps + t + 1, r, 1);
     EACH(i, m) innovation -= record[i] * r[i];
     Pack u = innovation * PRECISION(record);
@@ -279,7 +295,9 @@ INLINE void evidence_back_sized(const int m, const Processes *p, Index t, const 
     const double *waves = waves_at(p, m, t);
     Pack N[X_ALL][X_ALL], link[X_ALL], D = PRECISION(record);
     e->u = score_back(m, p, t, record, INNOVATION(record), e->r);
-    EACH(i, m) EACH(j, m) if (j <= i) N[i][j] = e->N[i][j];
+    EACH(i, m)
+        EACH(j, m)
+            if (j <= i) N[i][j] = e->N[i][j];
     transit_both_sides(m, p->steps + smaller(t + 1, p->n - 1), N, 1);
     EACH(i, m) {
         link[i] = NOTHING;
@@ -289,11 +307,12 @@ INLINE void evidence_back_sized(const int m, const Processes *p, Index t, const 
     EACH(i, m) {
         Pack whole = link[i];
         add_seen(&whole, i, waves, D);
-        EACH(j, m) if (j <= i) {
-            add_seen(&N[i][j], j, waves, whole);
-            add_seen(&N[i][j], i, waves, link[j]);
-            e->N[i][j] = N[i][j];
-        }
+        EACH(j, m)
+            if (j <= i) {
+                add_seen(&N[i][j], j, waves, whole);
+                add_seen(&N[i][j], i, waves, link[j]);
+                e->N[i][j] = N[i][j];
+            }
         e->link[i] = whole;
     }
     e->D = D;

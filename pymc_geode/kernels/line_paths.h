@@ -13,7 +13,7 @@ INLINE int wanders(Index part) { return part != PART_TREND && part != PART_SEASO
 static Paths take_paths(Arena *arena, Index n, Index width, Index parts) {
     Paths paths = {width};
     FOR(c, parts)
-        if (wanders(c)) paths.of[c] = TAKE(double, n * width);
+        if (wanders(c)) paths.of[c] = TAKE(double, n *width);
     paths.start = TAKE(double, width), paths.trend = TAKE(double, width);
     return paths;
 }
@@ -34,8 +34,8 @@ INLINE void write_parts(const int m, const double *waves, const Wanderer *w, Pac
         }
 }
 
-INLINE void prior_paths_sized(const int m, const Processes *p, Streams *streams, const Pack *variance,
-                              const Paths *paths, Index first) {
+INLINE void prior_paths_sized(const int m, const Processes *p, Streams *streams,
+                              const Pack *variance, const Paths *paths, Index first) {
     Pack sd[MAX_PARTS], normals[16][8 + N_WAVES];
     EACH(c, MAX_PARTS) sd[c] = pack_sqrt(variance[c]);
     Wanderer w = {{NOTHING}};
@@ -98,7 +98,8 @@ INLINE void draw_paths_sized(const int m, const Processes *p, Streams *streams, 
             y -= spike + pack_sqrt(v.floor * (1 - h / largest)) * z[1];
         }
         AT(p->spike + at) = spike;
-        EACH(c, m == X_WAVES ? PART_TREND : PART_SEASON) if (wanders(c)) y -= AT(paths->of[c] + at);
+        EACH(c, m == X_WAVES ? PART_TREND : PART_SEASON)
+            if (wanders(c)) y -= AT(paths->of[c] + at);
         Pack *record = records + t * (m + 2);
         transit(p->steps + t, a, 0);
         INNOVATION(record) = absorb(m, waves_at(p, m, t), record, a, y == y ? y : NOTHING);

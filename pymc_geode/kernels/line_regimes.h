@@ -6,6 +6,7 @@
 typedef struct {
     Index begin, end;
     double shift;            /* Of every regime's variance, as a first switch would shift them. */
+    double trust;            /* Below 1, for processes that follow the volatility only in part. */
     double *score, *forward; /* (end - begin, regimes): log likelihoods and filtered chances. */
     double log_total;
 } Surrogate;
@@ -16,8 +17,8 @@ INLINE double switch_chance(const Chain *chain, Index t, Index from, Index to) {
 }
 
 /* For the innovations under the chain's volatility, which `regime` has set. */
-static void filter_regimes(const Chain *chain, Arena rest, const Index *regime, const Pack *surprise,
-                           Surrogate *s) {
+static void filter_regimes(const Chain *chain, Arena rest, const Index *regime,
+                           const Pack *surprise, Surrogate *s) {
     Arena *arena = &rest;
     Index count = chain->prior.regimes;
     double step = regime_step(chain), mean = mean_regime(regime, chain->n);
@@ -25,17 +26,21 @@ static void filter_regimes(const Chain *chain, Arena rest, const Index *regime, 
     LogSum total = EMPTY_LOG_SUM;
     FOR(r, count) precision[r] = exp(step * (mean + s->shift - r));
     for (Index t = s->begin; t < s->end; t++) {
-        double *score = s->score + (t - s->begin) * count, *chance = s->forward + (t - s->begin) * count;
+        double *score = s->score + (t - s->begin) * count,
+               *chance = s->forward + (t - s->begin) * count;
         double squares = pack_sum(surprise[t]) * chain->p.volatility[t], top = -INFINITY;
         FOR(r, count) {
-            score[r] = -(chain->seen_at[t] * step * r + squares * precision[r]) / 2;
+            score[r] = -s->trust * (chain->seen_at[t] * step * r + squares * precision[r]) / 2;
             top = fmax(top, score[r]);
         }
         FOR(r, count) {
             double prior = t ? 0 : 1;
-            if (t > s->begin) FOR(from, count) prior += chance[from - count] * switch_chance(chain, t, from, r);
-            else if (t) prior = switch_chance(chain, t, regime[t - 1], r);
-            if (t + 1 == s->end && s->end < chain->n) prior *= switch_chance(chain, t + 1, r, regime[t + 1]);
+            if (t > s->begin)
+                FOR(from, count) prior += chance[from - count] * switch_chance(chain, t, from, r);
+            else if (t)
+                prior = switch_chance(chain, t, regime[t - 1], r);
+            if (t + 1 == s->end && s->end < chain->n)
+                prior *= switch_chance(chain, t + 1, r, regime[t + 1]);
             score[r] = fmax(score[r] - top, -50); /* So that no path is impossible. */
             chance[r] = prior * exp(score[r]);
         }
@@ -73,15 +78,18 @@ static void move_regimes(Chain *chain) {
         FOR(t, n) regime[t] = regime[0];
     }
     double shift = uniform(chain->rng) < 0.5 ? 0 : uniform(chain->rng) - 0.5;
-    double reach = n * pow(n, -0.7 * square(uniform(chain->rng))) / 2, middle = n * uniform(chain->rng);
-    Surrogate s = {larger(middle - reach, 0), smaller(middle + reach + 1, n), shift, TAKE(double, n * count),
-                   TAKE(double, n * count)};
+    double trust = uniform(chain->rng) < 0.5 ? 1 : pow(chain->l + 1, -uniform(chain->rng));
+    double reach = n * pow(n, -0.7 * square(uniform(chain->rng))) / 2,
+           middle = n * uniform(chain->rng);
+    Surrogate s = {larger(middle - reach, 0), smaller(middle + reach + 1, n), shift, trust,
+                   TAKE(double, n *count),    TAKE(double, n *count)};
     Index *tried = TAKE(Index, n);
     filter_regimes(chain, rest, regime, surprise, &s);
     memcpy(tried, regime, sizeof(Index) * n);
     for (Index t = s.end - 1; t >= s.begin; t--) {
         double *chance = s.forward + (t - s.begin) * count;
-        if (t + 1 < s.end) FOR(r, count) chance[r] *= switch_chance(chain, t + 1, r, tried[t + 1]);
+        if (t + 1 < s.end)
+            FOR(r, count) chance[r] *= switch_chance(chain, t + 1, r, tried[t + 1]);
         tried[t] = choose(chain->rng, chance, count);
     }
     if (!memcmp(tried, regime, sizeof(Index) * n)) return;
@@ -109,7 +117,9 @@ static void move_regime_step(Chain *chain) {
     double log_ratio = -scalar_log_prior(chain, LOG_REGIME_STEP);
     *value += step_between(chain->rng, fmin(6 / sqrt(chain->n * chain->l), 0.5), 1);
     set_volatility(chain, regime);
-    if (keep_change(chain, MOVE_REGIMES, log_ratio + scalar_log_prior(chain, LOG_REGIME_STEP), NULL)) return;
+    if (keep_change(chain, MOVE_REGIMES, log_ratio + scalar_log_prior(chain, LOG_REGIME_STEP),
+                    NULL))
+        return;
     *value = before;
     set_volatility(chain, regime);
 }

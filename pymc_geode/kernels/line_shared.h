@@ -14,10 +14,11 @@ typedef struct {
 
 static FactorModel factor_model(const Chain *chain, Arena *arena, Index c) {
     Index k = chain->k, width = chain->width;
-    FactorModel model = {TAKE(double, width), TAKE(double, k * k), TAKE(double, width * k)};
+    FactorModel model = {TAKE(double, width), TAKE(double, k *k), TAKE(double, width *k)};
     Arena rest = *arena;
     arena = &rest;
-    double *scaled = TAKE(double, width * k), *factor = TAKE(double, k * k), *roots = TAKE(double, width);
+    double *scaled = TAKE(double, width *k), *factor = TAKE(double, k *k),
+           *roots = TAKE(double, width);
     double floor_share = c == PART_NOISE ? 1 / largest_volatility(&chain->p) : 0;
     FOR_PACKS(first, width) {
         Pack variance = pack_exp(AT(chain->p.log_variance + c * width + first));
@@ -43,11 +44,11 @@ static FactorModel factor_model(const Chain *chain, Arena *arena, Index c) {
 
 /* The change (rows, k) in a part of the shared processes. `part` (rows, width) is the part now, and
  * `unit` a draw of it from its prior at unit variance. */
-static void redraw_part(const Chain *chain, Arena rest, const FactorModel *model, const double *part,
-                        Index rows, const double *unit, double *change) {
+static void redraw_part(const Chain *chain, Arena rest, const FactorModel *model,
+                        const double *part, Index rows, const double *unit, double *change) {
     Arena *arena = &rest;
     Index k = chain->k;
-    double *whitened = TAKE(double, rows * k);
+    double *whitened = TAKE(double, rows *k);
     multiply(whitened, part, model->gain, rows, chain->width, k);
     FOR(t, rows) add_scaled(whitened + t * k, 1, unit + t * padded(k), k);
     multiply(change, whitened, model->root, rows, k, k);
@@ -62,8 +63,8 @@ static void redraw_part(const Chain *chain, Arena rest, const FactorModel *model
 static void free_gaps(Chain *chain, Arena rest, const FactorModel *models, Index j) {
     Arena *arena = &rest;
     Index n = chain->n, k = chain->k, width = chain->width, wide = chain->bridge.width;
-    double *direction = TAKE(double, PART_TREND * k), *shift = TAKE(double, PART_TREND * width);
-    double *pull = TAKE(double, width), *before = TAKE(double, PART_TREND * n);
+    double *direction = TAKE(double, PART_TREND *k), *shift = TAKE(double, PART_TREND *width);
+    double *pull = TAKE(double, width), *before = TAKE(double, PART_TREND *n);
 #define IN_GAP(t) isnan(chain->data.values.at[(t) * chain->d + j])
     FOR(c, PART_TREND) {
         double *along = direction + c * k, *moved = shift + c * width;
@@ -72,13 +73,15 @@ static void free_gaps(Chain *chain, Arena rest, const FactorModel *models, Index
         FOR(i, k) add_scaled(moved, along[i], chain->weights + i * width, width);
         moved[j] = 0;
         FOR(i, width) pull[i] = moved[i] * models[c].precision[i];
-        double resistance = dot(pull, moved, width), unit = resistance > 0 ? 1 / sqrt(resistance) : 0;
+        double resistance = dot(pull, moved, width),
+               unit = resistance > 0 ? 1 / sqrt(resistance) : 0;
         FOR(i, k) along[i] *= unit;
         FOR(i, width) moved[i] *= unit;
         FOR(t, n) {
             if (c == PART_NOISE && !IN_GAP(t)) continue;
             before[c * n + t] = unit * dot(pull, chain->paths.of[c] + t * width, width);
-            if (c != PART_NOISE) chain->bridge.residual[t * wide + c - 1] = IN_GAP(t) ? NAN : before[c * n + t];
+            if (c != PART_NOISE)
+                chain->bridge.residual[t * wide + c - 1] = IN_GAP(t) ? NAN : before[c * n + t];
         }
     }
     FOR_PACKS(first, wide) {
@@ -89,8 +92,9 @@ static void free_gaps(Chain *chain, Arena rest, const FactorModel *models, Index
     FOR(t, n) {
         if (!IN_GAP(t)) continue;
         FOR(c, PART_TREND) {
-            double after = c == PART_NOISE ? sqrt(chain->p.volatility[t]) * random_standard_normal(chain->rng)
-                                           : chain->bridge_paths.of[c][t * wide + c - 1];
+            double after = c == PART_NOISE
+                               ? sqrt(chain->p.volatility[t]) * random_standard_normal(chain->rng)
+                               : chain->bridge_paths.of[c][t * wide + c - 1];
             double size = before[c * n + t] - after;
             add_scaled(chain->columns + t * chain->n_columns, size, direction + c * k, k);
             add_scaled(chain->paths.of[c] + t * width, -size, shift + c * width, width);
@@ -111,7 +115,8 @@ static void draw_shared(Chain *chain) {
     double gappy = 0; /* The more is shared, the more series are freed in a sweep. */
     FOR(j, chain->d) gappy += chain->seen[j] > 0 && chain->seen[j] < n;
     FOR(j, chain->d)
-        if (chain->seen[j] > 0 && chain->seen[j] < n && uniform(chain->rng) * gappy < fmin(k / 4.0, 4))
+        if (chain->seen[j] > 0 && chain->seen[j] < n &&
+            uniform(chain->rng) * gappy < fmin(k / 4.0, 4))
             free_gaps(chain, rest, models, j);
 
     Pack ones[MAX_PARTS];
@@ -134,10 +139,12 @@ static void draw_shared(Chain *chain) {
         double *season = chain->weights + (chain->n_columns - s) * width;
         redraw_part(chain, rest, models + PART_SEASON, season, s, normals + wide, change);
         FOR(i, s) {
-            FOR(j, k) add_scaled(season + i * width, -change[i * k + j], chain->weights + j * width, width);
+            FOR(j, k)
+                add_scaled(season + i * width, -change[i * k + j], chain->weights + j * width,
+                           width);
             FOR(t, n)
-                add_scaled(chain->columns + t * chain->n_columns, chain->data.harmonics.at[t * s + i],
-                           change + i * k, k);
+                add_scaled(chain->columns + t * chain->n_columns,
+                           chain->data.harmonics.at[t * s + i], change + i * k, k);
         }
     }
     update_residuals(chain);
@@ -164,8 +171,10 @@ static void draw_empty_rows(Chain *chain) {
         add_up(p, &chain->paths, first, chain->records);
         FOR_EMPTY(t, j, first, first + PACK) {
             Index at = t * p->width + j, i = j - first;
-            double noise = v.floor[i] + p->volatility[t] * (v.of[PART_NOISE][i] + p->excess[at] * v.usual[i]);
-            p->residual[at] = chain->records[t][i] + sqrt(noise) * random_standard_normal(chain->rng);
+            double noise =
+                v.floor[i] + p->volatility[t] * (v.of[PART_NOISE][i] + p->excess[at] * v.usual[i]);
+            p->residual[at] =
+                chain->records[t][i] + sqrt(noise) * random_standard_normal(chain->rng);
             chain->columns[t * chain->n_columns + j - d] += p->residual[at];
         }
     }

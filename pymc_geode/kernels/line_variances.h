@@ -17,7 +17,8 @@ static Exchangeable variance_prior(const Chain *chain, Index group) {
 }
 
 INLINE double offset_of(const Chain *chain, Index part, Index j) {
-    return chain->p.log_variance[part * chain->width + j] - chain->prior.centre.at[part * chain->l + j];
+    return chain->p.log_variance[part * chain->width + j] -
+           chain->prior.centre.at[part * chain->l + j];
 }
 
 static double variance_log_prior(const Chain *chain, Index j) {
@@ -76,7 +77,9 @@ static void fisher_information(const Chain *chain, const Spectra *spectra, Index
         Pack part[PART_DRIFT], total = v.floor;
         EACH(c, PART_DRIFT) total += part[c] = v.of[c] * spectra->power[octave][c];
         Pack weight = seen * (spectra->share[octave] / 2) / (total * total);
-        EACH(i, PART_DRIFT) EACH(j, PART_DRIFT) if (j <= i) G[i][j] += weight * part[i] * part[j];
+        EACH(i, PART_DRIFT)
+            EACH(j, PART_DRIFT)
+                if (j <= i) G[i][j] += weight * part[i] * part[j];
     }
     Pack ratio = pack_sqrt(v.of[PART_DRIFT] / v.usual);
     G[PART_DRIFT][PART_DRIFT] = seen * ratio / (3 + 2 * ratio);
@@ -109,7 +112,8 @@ static void move_variances(Chain *chain, const Spectra *spectra, Index first) {
     Metric G;
     Pack step[MAX_PARTS], before[MAX_PARTS];
     Pack log_ratio = -proposal_factor(chain, spectra, first, G) - AT(chain->log_likelihood + first);
-    FOR(i, count) log_ratio[i] -= variance_log_prior(chain, first + i) + season_log_prior(chain, first + i);
+    FOR(i, count)
+        log_ratio[i] -= variance_log_prior(chain, first + i) + season_log_prior(chain, first + i);
     pack_normals(&chain->streams, step, parts);
     FOR(c, parts) log_ratio += step[c] * step[c] / 2;
     pack_solve_upper(G[0], parts, MAX_PARTS, step);
@@ -127,8 +131,9 @@ static void move_variances(Chain *chain, const Spectra *spectra, Index first) {
     }
     FOR(i, PACK) {
         Index j = first + i;
-        if (i < count && decide(chain, MOVE_VARIANCES,
-                                log_ratio[i] + variance_log_prior(chain, j) + season_log_prior(chain, j)))
+        if (i < count &&
+            decide(chain, MOVE_VARIANCES,
+                   log_ratio[i] + variance_log_prior(chain, j) + season_log_prior(chain, j)))
             chain->log_likelihood[j] = log_likelihood[i];
         else
             FOR(c, parts) log_variance[c * width + i] = before[c][i];
@@ -136,7 +141,9 @@ static void move_variances(Chain *chain, const Spectra *spectra, Index first) {
 }
 
 INLINE Index group_begin(const Chain *chain, Index group) { return group == OWN ? 0 : chain->d; }
-INLINE Index group_end(const Chain *chain, Index group) { return group == OWN ? chain->d : chain->l; }
+INLINE Index group_end(const Chain *chain, Index group) {
+    return group == OWN ? chain->d : chain->l;
+}
 
 /* The pooled log variances given the processes', which is normal. Its precision has one eigenvalue
  * along the mean over the parts, and another across it. */
@@ -153,8 +160,9 @@ static void draw_pooled(Chain *chain, Index group) {
     FOR(across, 2) {
         double precision = (end - begin) * weights[across] + 1 / square(chain->prior.pooled_sd);
         FOR(c, parts)
-            pooled[c] += weights[across] * (across ? total[c] - mean_total : mean_total) / precision +
-                         (across ? z[c] - mean_z : mean_z) / sqrt(precision);
+            pooled[c] +=
+                weights[across] * (across ? total[c] - mean_total : mean_total) / precision +
+                (across ? z[c] - mean_z : mean_z) / sqrt(precision);
     }
 }
 
@@ -185,7 +193,8 @@ static double shift_group(Chain *chain, Index group, const double *step, double 
         change += season_log_prior(chain, j);
     }
     FOR(c, chain->prior.c) {
-        change -= size * step[c] * (pooled[c] + size * step[c] / 2) / square(chain->prior.pooled_sd);
+        change -=
+            size * step[c] * (pooled[c] + size * step[c] / 2) / square(chain->prior.pooled_sd);
         pooled[c] += size * step[c];
     }
     return change;
@@ -200,7 +209,8 @@ static void move_pooled(Chain *chain, const Spectra *spectra) {
     shift_factors(chain, spectra, factors);
     FOR(group, 2) {
         FOR(c, parts) step[group][c] = random_standard_normal(chain->rng);
-        log_ratio[group] = (dot(step[group], step[group], parts) - log_determinant(factors[group], parts)) / 2;
+        log_ratio[group] =
+            (dot(step[group], step[group], parts) - log_determinant(factors[group], parts)) / 2;
         solve_upper(factors[group], step[group], parts);
         log_ratio[group] += shift_group(chain, group, step[group], size);
     }
@@ -225,13 +235,16 @@ static void move_pooled(Chain *chain, const Spectra *spectra) {
 static void move_time_scale(Chain *chain, Index which) {
     double *scalars = chain->state.scalars.at, before = scalars[which], along[MAX_PARTS] = {0};
     double step = step_between(chain->rng, fmin(8 / sqrt(chain->n * chain->l), 0.5), 1);
-    if (which == LOG_SHORT_TIME) along[PART_SHORT] = -uniform(chain->rng);
-    else along[PART_SMOOTH] = 1 - 2 * uniform(chain->rng);
+    if (which == LOG_SHORT_TIME)
+        along[PART_SHORT] = -uniform(chain->rng);
+    else
+        along[PART_SMOOTH] = 1 - 2 * uniform(chain->rng);
     double log_ratio = -scalar_log_prior(chain, which);
     scalars[which] += step;
     FOR(group, 2) log_ratio += shift_group(chain, group, along, step);
     set_transitions(chain->p.steps, &chain->p.layout, scalars);
-    if (keep_change(chain, MOVE_TIME_SCALES, log_ratio + scalar_log_prior(chain, which), NULL)) return;
+    if (keep_change(chain, MOVE_TIME_SCALES, log_ratio + scalar_log_prior(chain, which), NULL))
+        return;
     scalars[which] = before;
     FOR(group, 2) shift_group(chain, group, along, -step);
     set_transitions(chain->p.steps, &chain->p.layout, scalars);

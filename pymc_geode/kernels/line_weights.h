@@ -14,14 +14,16 @@ static Block choose_block(Chain *chain, Arena *arena, Index most) {
     FOR(j, chain->n_columns)
         if (uniform(chain->rng) * (chain->n_columns - j) < wanted - block.size)
             block.column[block.size++] = j;
-    block.values = TAKE(double, chain->n * block.size);
+    block.values = TAKE(double, chain->n *block.size);
     FOR(t, chain->n)
         FOR(b, block.size)
-            block.values[t * block.size + b] = chain->columns[t * chain->n_columns + block.column[b]];
+            block.values[t * block.size + b] =
+                chain->columns[t * chain->n_columns + block.column[b]];
     double precision = chain->d + 1 / square(chain->prior.common_loading_sd);
     FOR(b, block.size)
-        block.common[b] = sum(chain->weights + block.column[b] * chain->width, chain->d) / precision +
-                          random_standard_normal(chain->rng) / sqrt(precision);
+        block.common[b] =
+            sum(chain->weights + block.column[b] * chain->width, chain->d) / precision +
+            random_standard_normal(chain->rng) / sqrt(precision);
     return block;
 }
 
@@ -63,18 +65,24 @@ INLINE void block_products_sized(const int m, const Processes *p, const Block *b
     }
 }
 
+static void block_products(const Processes *p, const Block *block, const Pack *records,
+                           Pack products[][BLOCK + 1]) {
+    SIZED(p, block_products_sized, p, block, records, products);
+}
+
 /* Draw one pack's weights on a block, with its processes integrated out. */
 static void draw_weights(Chain *chain, const Block *block, Index first, const Pack *records) {
     Index size = block->size, width = chain->width, harmonics = chain->n_columns - chain->data.s;
     Pack products[BLOCK + 1][BLOCK + 1], sd[BLOCK], change[BLOCK], z[BLOCK], own, any;
-    SIZED(&chain->p, block_products_sized, &chain->p, block, records, products);
+    block_products(&chain->p, block, records, products);
     FOR(i, PACK) own[i] = first + i < chain->d, any[i] = first + i < chain->l;
     Pack season_sd = any * pack_sqrt(variances_at(&chain->p, first).of[PART_SEASON]);
     /* A weight is its prior mean plus sd times a unit normal. One that is fixed has sd 0. */
     FOR(b, size) {
         Index j = block->column[b];
         sd[b] = j < chain->k ? own : j < harmonics ? own * chain->prior.coefficient_sd : season_sd;
-        Pack to_mean = (j < chain->k ? block->common[b] : 0) - AT(chain->weights + j * width + first);
+        Pack to_mean =
+            (j < chain->k ? block->common[b] : 0) - AT(chain->weights + j * width + first);
         change[b] = sd[b] > 0 ? to_mean : NOTHING;
     }
     Pack *score = products[size];
@@ -126,7 +134,8 @@ static double loadings_log_prior(const Chain *chain, Index j) {
  * prior of the rest, with its Jacobian. */
 static double rescale(Chain *chain, Index j, double step) {
     Index lane = chain->d + j, width = chain->width, s = chain->data.s;
-    double factor = exp(step), before = loadings_log_prior(chain, j) + variance_log_prior(chain, lane);
+    double factor = exp(step),
+           before = loadings_log_prior(chain, j) + variance_log_prior(chain, lane);
     FOR(t, chain->n) {
         chain->columns[t * chain->n_columns + j] *= factor;
         chain->p.residual[t * width + lane] *= factor;
@@ -154,5 +163,65 @@ static void move_scales(Chain *chain) {
                 chain->log_likelihood[first + i] = log_likelihood[i];
             else
                 rescale(chain, first + i - chain->d, -step[i]);
+    }
+}
+
+/* Draw how much of each of a block's shared processes to add to process j. `products` are those of
+ * its pack. Taking as much of j's loadings from theirs leaves the series as they were. */
+static void shear(Chain *chain, const Block *block, Pack products[][BLOCK + 1], Index j) {
+    Index size = block->size, d = chain->d, width = chain->width, lane = d + j, i = lane % PACK;
+    double *loadings = chain->weights + j * width, precision[BLOCK * BLOCK], step[BLOCK];
+    double *season = chain->weights + (chain->n_columns - chain->data.s) * width;
+    double seasonal = chain->data.s ? exp(-chain->p.log_variance[PART_SEASON * width + lane]) : 0;
+    double common = exchangeable(1, chain->prior.common_loading_sd, d).common * sum(loadings, d);
+    FOR(a, size) {
+        const double *other = chain->weights + block->column[a] * width;
+        step[a] = dot(other, loadings, d) - common * sum(other, d) - products[size][a][i];
+        FOR(b, a + 1) precision[a * size + b] = products[a][b][i];
+        precision[a * size + a] -= 2 * loadings_log_prior(chain, j);
+        FOR(h, chain->data.s) {
+            const double *row = season + h * width + d;
+            step[a] -= seasonal * row[block->column[a]] * row[j];
+            FOR(b, a + 1)
+                precision[a * size + b] += seasonal * row[block->column[a]] * row[block->column[b]];
+        }
+    }
+    if (cholesky(precision, size)) return;
+    solve_lower(precision, step, size);
+    FOR(a, size) step[a] += random_standard_normal(chain->rng);
+    solve_upper(precision, step, size);
+    FOR(a, size) {
+        Index other = block->column[a];
+        add_scaled(chain->weights + other * width, -step[a], loadings, d);
+        FOR(h, chain->data.s) season[h * width + lane] += step[a] * season[h * width + d + other];
+    }
+    FOR(t, chain->n) {
+        double *row = chain->columns + t * chain->n_columns;
+        FOR(a, size) row[j] += step[a] * row[block->column[a]];
+        chain->p.residual[t * width + lane] += dot(step, block->values + t * size, size);
+    }
+}
+
+/* Nor does the data see how the shared processes are mixed. This adds some of them to the others,
+ * so that each can come to hold one time scale. */
+static void move_shears(Chain *chain) {
+    Arena rest = chain->rest, *arena = &rest;
+    Index d = chain->d, k = chain->k;
+    Block block = {0};
+    char *chosen = TAKE(char, k);
+    FOR(j, k)
+        if ((chosen[j] = uniform(chain->rng) * (k - j) < smaller(k / 2, BLOCK / 3) - block.size))
+            block.column[block.size++] = j;
+    block.values = TAKE(double, chain->n *block.size);
+    FOR(t, chain->n)
+        FOR(b, block.size)
+            block.values[t * block.size + b] =
+                chain->p.residual[t * chain->width + d + block.column[b]];
+    for (Index first = d - d % PACK; first < chain->width; first += PACK) {
+        Pack products[BLOCK + 1][BLOCK + 1];
+        run_filter(&chain->p, first, KNOWN_NEITHER, chain->records, NULL);
+        block_products(&chain->p, &block, chain->records, products);
+        for (Index j = larger(first - d, 0); j < smaller(first + PACK - d, k); j++)
+            if (!chosen[j]) shear(chain, &block, products, j);
     }
 }

@@ -93,9 +93,12 @@ static void pack_normals(Streams *streams, Pack *z, Index count) {
         Floats radius = __builtin_convertvector(31 - k, Floats) * (float)(2 * M_LN2) -
                         s * (4 + s2 * (4.0f / 3 + s2 * (4.0f / 5 + s2 * (4.0f / 7))));
         EACH(j, 2 * PACK) radius[j] = __builtin_sqrtf(radius[j]);
-        Floats a = __builtin_convertvector((Words)next_bits(&own), Floats) * (float)(M_PI_4 * 0x1p-31);
-        Floats a2 = a * a, sine = a * (1 - a2 * (1.0f / 6 - a2 * (1.0f / 120 - a2 * (1.0f / 5040))));
-        Floats cosine = 1 - a2 * (0.5f - a2 * (1.0f / 24 - a2 * (1.0f / 720 - a2 * (1.0f / 40320))));
+        Floats a =
+            __builtin_convertvector((Words)next_bits(&own), Floats) * (float)(M_PI_4 * 0x1p-31);
+        Floats a2 = a * a,
+               sine = a * (1 - a2 * (1.0f / 6 - a2 * (1.0f / 120 - a2 * (1.0f / 5040))));
+        Floats cosine =
+            1 - a2 * (0.5f - a2 * (1.0f / 24 - a2 * (1.0f / 720 - a2 * (1.0f / 40320))));
         EACH(doubling, 2) {
             Floats product = 2 * sine * cosine;
             cosine = cosine * cosine - sine * sine, sine = product;

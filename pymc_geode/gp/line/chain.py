@@ -13,6 +13,13 @@ MOVES = ("variances", "pooled", "time_scales", "regimes")
 ENTRY_NANOSECONDS = 80  # A half sweep's cost for each process and input, roughly.
 # A draw takes from one to six half sweeps: more for a small panel, where they cost little.
 ENTRIES_PER_DRAW, MOST_HALVES = 16_000, 6
+HEAD_START = {
+    "noise": 1.0,
+    "short": 3.0,
+    "smooth": 5.0,
+    "level": 4.0,
+    "slope": 2.0,
+}  # Of the log variances.
 BLOCK = 16  # How many of a process's loadings and coefficients a sweep redraws.
 
 
@@ -78,6 +85,8 @@ def first_state(design: Design, rng: np.random.Generator | None = None) -> State
     # The centres were set by the whole series, of which the own processes are what is left.
     left = np.log(guess.local / 3) - prior.centre[PARTS.index("noise")]
     offsets = np.where(np.isin(PARTS[:parts], ["trend", "season"])[:, None], 0, left.clip(-12, 0))
+    # A part that is too large shrinks fast, but one that is too small to matter only wanders.
+    offsets = offsets + np.array([[HEAD_START.get(part, 0.0)] for part in PARTS[:parts]])
     scalars = prior.scalar_mean.copy()
     if rng is not None:
         offsets = offsets + rng.uniform(-1, 1, (parts, 1))
@@ -120,7 +129,7 @@ class Chain:
         return [*(part.shape for part in recorded), (len(MOVES),), (), (), (series,), (probes,)]
 
     def advance(self, rng: np.random.Generator, draws: int, settling: bool = False) -> Trace:
-        """Some draws. While ``settling``, events and regimes stay as they are."""
+        """Some draws. While ``settling``, events, outliers and regimes stay as they are."""
         state, shapes = self.state, self.trace_shapes()
         trace = Trace(*(np.empty((draws, *shape)) for shape in shapes), np.zeros(len(state.regime)))
         settings = self.done, self.halves, BLOCK, int(settling)

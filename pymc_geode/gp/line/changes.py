@@ -10,6 +10,8 @@ from pymc_geode.gp.line.design import Design
 from pymc_geode.gp.line.predict import Given
 from pymc_geode.gp.line.prior import PARTS
 
+SURE = 0.975  # Of the sign of a jump.
+
 
 class Changes(NamedTuple):
     """One state's changes, in standard units."""
@@ -62,6 +64,9 @@ def summarise_changes(design: Design, drawn: list[Changes], tail: float) -> Even
                 np.quantile(total, [tail, 1 - tail], axis=0),
             )
         affected[e], ratio[e] = (totals.moved > 0).mean(axis=0), np.exp(np.median(totals.log_ratio))
+        # Many series can show a small shared jump beyond doubt.
+        sure = np.maximum((totals.jump > 0).mean(axis=0), (totals.jump < 0).mean(axis=0))
+        affected[e] = np.maximum(affected[e], sure * (sure > SURE) * (design.scale > 0))
     at, first, last = (design.order[starts[part]] for part in windows[:3])
     jump, slope = sizes * design.scale
     return Events(at, first, last, windows.probability, affected, jump, slope, ratio)

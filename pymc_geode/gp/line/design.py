@@ -13,6 +13,8 @@ from pytensor.tensor import TensorVariable
 from pymc_geode.gp.inputs import Inputs, Panel
 from pymc_geode.gp.line import survey
 from pymc_geode.gp.line.prior import (
+    EXPECTED_CHANGES,
+    EXPECTED_IF_COARSE,
     JUMP_SD,
     PARTS,
     RUNGS,
@@ -65,6 +67,11 @@ class Guess(NamedTuple):
     local: np.ndarray  # (D + K,) each process's variance between neighbours
     loud: np.ndarray  # (N,) where the variances seem to be larger
     log_ratio: float  # By how much.
+
+
+def _mostly(truths: np.ndarray, scale: np.ndarray) -> bool:
+    """Of the series that vary."""
+    return bool(truths[scale > 0].mean() > 0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,8 +156,8 @@ class Design:
     def coarse(self) -> np.ndarray:
         """(D + K,) the series of a few values, such as low counts, and what they mostly share. Their
         rarer values are ordinary data, so only clear spikes among them may be outliers."""
-        own = survey.tie_floor(self.panel.values) > survey.COARSE
-        return np.append(own, np.full(len(self.shared_size), own[self.scale > 0].mean() > 0.5))
+        own = survey.is_coarse(self.panel.values)
+        return np.append(own, np.full(len(self.shared_size), _mostly(own, self.scale)))
 
     @cached_property
     def _spikes(self) -> np.ndarray:
@@ -186,7 +193,12 @@ class Design:
     def prior(self) -> Prior:
         """Of the unknowns."""
         places, given = int(self.data.may_change.sum()), self.panel.partition is not None
-        return choose_prior(self.centre, self.span, places, self.regimes, given)
+        expected = (
+            EXPECTED_IF_COARSE if _mostly(self.coarse[self.own], self.scale) else EXPECTED_CHANGES
+        )
+        return choose_prior(
+            self.centre, self.span, places, self.regimes, None if given else expected
+        )
 
     @cached_property
     def _tame(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -228,7 +240,10 @@ def choose_design(panel: Panel, shared: int | None, regimes: int | None) -> Desi
     values = panel.values[np.argsort(x, kind="stable")]
     units = survey.measure(np.where(survey.find_spikes(values), np.nan, values))
     span = max(float(np.ptp(x)) / panel.axis.step, 2.0)
-    regimes = regimes or (2 if panel.partition is None else 1)
+    # A run of equal values in coarse series is chance, not a quiet regime.
+    regimes = regimes or (
+        2 if panel.partition is None and not _mostly(survey.is_coarse(values), units.scale) else 1
+    )
     empty = np.empty(0)
     draft = Design(panel, units.offset, units.scale, units.floor, empty, empty, span, regimes)
     rest = draft._tame[2]

@@ -145,7 +145,7 @@ class LineFit(GPFit):
         def work(given: Given, rng: np.random.Generator) -> np.ndarray:
             found, noise = (
                 given.smoothed(series),
-                given.noise_variance(rng, given.volatility[at], columns),
+                given.noise_variance(None, given.volatility[at], columns),
             )
             mean = given.explained[at, columns] + found.mean[at, among]
             return np.stack([mean, found.variance[at, among] + noise])
@@ -175,9 +175,9 @@ class LineFit(GPFit):
         )
 
         def work(given: Given, rng: np.random.Generator) -> np.ndarray:
-            return condition_shared(given.moments(grid, True, rng), given.state.loadings, standard)[
-                0
-            ]
+            return condition_shared(
+                given.moments(grid, True, rng, tails=True), given.state.loadings, standard
+            )[0]
 
         states = self._some(values.size, draws)
         logp = logsumexp(list(self._each(work, states, "Scoring")), axis=0) - np.log(len(states))

@@ -120,14 +120,15 @@ class Given:
         )
 
     def noise_variance(
-        self, rng: np.random.Generator, scale: np.ndarray, processes: np.ndarray
+        self, rng: np.random.Generator | None, scale: np.ndarray, processes: np.ndarray
     ) -> np.ndarray:
         """Of unseen values, at some volatilities. They are outliers as often as the data's were,
-        but only of the first rung: gross errors are not forecast."""
-        outlying = (
-            rng.random(np.broadcast_shapes(scale.shape, processes.shape)) < self.outlier_chance
-        )
-        excess = (outlying & ~self.design.coarse[processes]) * RUNGS[1] * self.usual[processes]
+        but only of the first rung: gross errors are not forecast. Without a generator, this is the
+        variance on average.
+        """
+        chance = self.outlier_chance * ~self.design.coarse[processes]
+        outlying = chance if rng is None else rng.random(np.broadcast(scale, chance).shape) < chance
+        excess = outlying * RUNGS[1] * self.usual[processes]
         return self.design.layout.floor[processes] + scale * (self.noise[processes] + excess)
 
     def _extended(self, grid: Grid, rng: np.random.Generator) -> tuple[Conditions, np.ndarray]:
@@ -157,17 +158,23 @@ class Given:
                 mean += rng.choice([-1, 1]) * effect
         return mean
 
-    def _new_noise(self, grid: Grid, given: Conditions, rng: np.random.Generator) -> np.ndarray:
+    def _new_noise(
+        self, grid: Grid, given: Conditions, rng: np.random.Generator | None
+    ) -> np.ndarray:
         return self.noise_variance(
             rng, given.volatility[grid.new, None], np.arange(len(self.noise))
         )
 
-    def moments(self, grid: Grid, noise: bool, rng: np.random.Generator) -> Moments:
-        """At the grid's new inputs."""
+    def moments(
+        self, grid: Grid, noise: bool, rng: np.random.Generator, tails: bool = False
+    ) -> Moments:
+        """At the grid's new inputs. With ``tails``, outliers are drawn rather than averaged."""
         given, residual = self._extended(grid, rng)
         found = kernels.line.line_smooth(grid.layout, given, residual)
         mean = found.mean[grid.new] + self._new_mean(grid, rng)
-        variance = found.variance[grid.new] + (self._new_noise(grid, given, rng) if noise else 0)
+        variance = found.variance[grid.new] + noise * self._new_noise(
+            grid, given, rng if tails else None
+        )
         own, shared = self.design.own, self.design.shared
         return Moments(self.combined(mean), variance[:, own], variance[:, shared], mean[:, shared])
 

@@ -17,6 +17,7 @@ RUNGS = np.array([0, 1e1, 1e2, 1e4, 1e7, 1e11])
 START_SD = 5.0  # Of a series' first level.
 JUMP_SD = 1.5  # A lone step in the middle of a series is at most 2 of its deviations.
 EXPECTED_CHANGES = 1.5
+EXPECTED_IF_COARSE = 0.5  # Low counts are skewed, so a few high ones can pass for a step.
 CERTAIN = 30.0  # The logit of the rate of changes that were given.
 
 
@@ -57,14 +58,16 @@ def variance_centres(local: np.ndarray, whole: np.ndarray, span: float, parts: i
     return np.log([centres[part] for part in PARTS[:parts]])
 
 
-def choose_prior(centre: np.ndarray, span: float, places: int, regimes: int, given: bool) -> Prior:
-    """For ``places`` inputs where a change may be, or must be if the changes are ``given``."""
+def choose_prior(
+    centre: np.ndarray, span: float, places: int, regimes: int, expected: float | None
+) -> Prior:
+    """For ``places`` inputs where a change may be, and so many expected. With None, each has one."""
     places, processes = max(places, 2), centre.shape[1]
     scalars = {
         "short_time": (np.log(3), 0.7),
         "smooth_length": (np.log(span) / 2, 1.0),
         "regime_step": (0.0, 0.7),
-        "change_rate": (CERTAIN, 0.01) if given else (np.log(EXPECTED_CHANGES / places), 0.5),
+        "change_rate": (np.log(expected / places), 0.5) if expected else (CERTAIN, 0.01),
         "outlier_rate": (-5.0, 1.0),
     }
     mean, sd = np.transpose([scalars[name] for name in SCALARS]).copy()

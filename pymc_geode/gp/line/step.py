@@ -23,7 +23,7 @@ from pymc_geode.gp.line.model import VARIABLES, Observed, is_free, reported
 from pymc_geode.modelling.graphs import constant_value, dependents
 from pymc_geode.modelling.steps import ChainBlock, Gibbs, Point, assigned_by_pymc
 
-SETTLING = 0.1  # The share of tuning in which only variances and outliers adapt to the data.
+SETTLING = 0.15  # The share of tuning in which events, outliers and regimes wait for the variances.
 # The large variables are kept for some draws only: as many as fit in these bytes, within limits.
 KEPT_BYTES, FEWEST_KEPT, MOST_KEPT = 2e8, 48, 400
 RECORDED = tuple(field for field in Trace._fields if field != "changed")

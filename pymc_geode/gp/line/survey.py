@@ -48,7 +48,7 @@ def find_spikes(values: np.ndarray) -> np.ndarray:
     return spikes
 
 
-def tie_floor(values: np.ndarray) -> np.ndarray:
+def _tie_floor(values: np.ndarray) -> np.ndarray:
     """A value that a share p of a series takes stands for a range that holds that share, which is
     at least p sqrt(2 pi) deviations wide. This is the variance of rounding to such ranges."""
     floors = np.zeros(values.shape[1])
@@ -56,6 +56,11 @@ def tie_floor(values: np.ndarray) -> np.ndarray:
         counts = np.unique(column[~np.isnan(column)], return_counts=True)[1]
         floors[j] = np.pi / 6 * (counts * (counts - 1.0) ** 2).sum() / float(counts.sum()) ** 3
     return floors
+
+
+def is_coarse(values: np.ndarray) -> np.ndarray:
+    """Which series take only a few values."""
+    return _tie_floor(values) > COARSE
 
 
 def local_variance(values: np.ndarray) -> np.ndarray:
@@ -76,7 +81,7 @@ def measure(tame: np.ndarray) -> Units:
     scale[rare & ~varies] = np.median(scale[varies])
     local = local_variance((tame - offset) / np.where(varies, scale, 1))
     local = np.where(varies, local, np.median(local[varies]))
-    return Units(offset, scale, local, tie_floor(tame) * varies * local.clip(max=1) + LEAST_FLOOR)
+    return Units(offset, scale, local, _tie_floor(tame) * varies * local.clip(max=1) + LEAST_FLOOR)
 
 
 def interpolated(values: np.ndarray) -> np.ndarray:
@@ -99,7 +104,7 @@ def loud_stretches(values: np.ndarray) -> tuple[np.ndarray, float]:
     squares = np.nan_to_num(squares)
     squares /= (squares.sum(axis=0) / seen.sum(axis=0).clip(1)).clip(1e-300)
     rows = np.where(seen.any(axis=1), squares.sum(axis=1) / seen.sum(axis=1).clip(1), np.nan)
-    window = max(11, 80 // values.shape[1], len(values) // 40) | 1
+    window = max(11, 40 // values.shape[1], len(values) // 40) | 1
     level = ndimage.median_filter(interpolated(np.log(rows + 0.01)[:, None])[:, 0], window)
     ranked, below = np.sort(level), np.arange(1, len(level))
     low = ranked.cumsum()[:-1] / below

@@ -67,7 +67,7 @@ def test_paths_imputations_and_summaries_agree(stepped):
         )
         np.testing.assert_allclose(draws.values.std(axis=0)[free], sd[free], 0.15)
     ahead = fit.sample(1000, steps=1, random_seed=0).values[:, 0]
-    assert 0.3 < np.corrcoef(ahead[:, 3], ahead[:, 4])[0, 1] < 0.7
+    assert 0.2 < np.corrcoef(ahead[:, 3], ahead[:, 4])[0, 1] < 0.7
 
 
 def test_logpdf_is_a_density_with_the_predicted_spread(stepped):

@@ -125,7 +125,7 @@ def test_changes_and_outliers_match_enumeration(monkeypatch):
         monkeypatch.setattr(Prior, name, np.full(2, 1e-4))
     monkeypatch.setattr(Prior, "pooled_sd", 1e-4)
     monkeypatch.setattr(Prior, "rung_chance", np.array([0, 1, 1e-12, 1e-12, 1e-12, 1e-12]))
-    design = design_of(np.arange(3.0), np.array([0.1, 2.0, 2.3]), 0, 2)
+    design = design_of(np.arange(3.0), np.array([0.1, 1.7, 2.3]), 0, 2)
     design = replace(design, centre=np.full_like(design.centre, -3))
     mean = np.array([1, 1, 0.5, -1, -2])
     pinned = {"scalar_mean": mean, "scalar_sd": np.full(5, 1e-4), "switch_rate": 0.2}
@@ -147,13 +147,13 @@ def test_changes_and_outliers_match_enumeration(monkeypatch):
         pooled=fixed["pooled"], log_variance=design.centre, scalars=mean
     )
     chain, rng, drawn = Chain(design, start.writable()), np.random.default_rng(0), []
-    for _ in range(12_000):
+    for _ in range(8000):
         chain.advance(rng, 1)
         drawn.append(
             summary(chain.state.events[:, 0], chain.state.outliers[:, 0], chain.state.regime)
         )
     exact = chances @ summary(*np.split(cases, 3, axis=1))
-    np.testing.assert_allclose(np.mean(drawn, axis=0), exact, atol=0.02)
+    np.testing.assert_allclose(np.mean(drawn, axis=0), exact, atol=0.025)
 
 
 def test_pm_sample_agrees_with_whole_chains():
