@@ -218,7 +218,7 @@ def earned_curves(box: Box, margin: np.ndarray, eligible: np.ndarray) -> Curves 
     if not len(earned):
         return None
     best = earned[density[earned].sum(axis=1).argmax()]
-    if len(better := earned[clearly(error[best] - error[earned], 1)]):
+    if len(better := earned[clearly(error[best] - error[earned], 2)]):
         best = better[error[better].sum(axis=1).argmin()]
     curves = propose(box)[best]
     return curves.in_units_of(box.guess()) if curves.rate.any() else None
