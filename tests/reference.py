@@ -54,6 +54,33 @@ def normal_logpdf(y, mean, cov):
     return stats.multivariate_normal(mean[seen], cov[np.ix_(seen, seen)]).logpdf(y[seen])
 
 
+def uneven(Y, seed=0, nu=4):
+    """With a scale for each column, and a weight for each row."""
+    rng = np.random.default_rng(seed)
+    return Y * np.exp(rng.normal(size=Y.shape[1])) / np.sqrt(rng.gamma(nu / 2, 2 / nu, (len(Y), 1)))
+
+
+def basis_scatter(basis, alpha2, sigma2):
+    """The covariance of a row of weight 1."""
+    scale = basis.noise.scale
+    return subspace_covariance(basis.axes, alpha2, sigma2) * np.outer(scale, scale)
+
+
+def student_logpdf(y, mean, scatter, nu):
+    """Of the entries that are not NaN."""
+    seen = ~np.isnan(y)
+    if np.isinf(nu) or not seen.any():
+        return normal_logpdf(y, mean, scatter)
+    return stats.multivariate_t(mean[seen], scatter[np.ix_(seen, seen)], nu).logpdf(y[seen])
+
+
+def student_conditional(y, mean, scatter, nu):
+    """The mean and covariance of the entries that are NaN."""
+    seen, (centre, spread) = ~np.isnan(y), conditional(y, mean, scatter)
+    distance = (y - mean)[seen] @ np.linalg.solve(scatter[np.ix_(seen, seen)], (y - mean)[seen])
+    return centre, spread * (1 + distance / nu) / (1 + (seen.sum() - 2) / nu)
+
+
 def conditional(y, mean, cov):
     """The mean and covariance of the entries that are NaN."""
     gap = np.isnan(y)

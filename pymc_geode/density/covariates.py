@@ -26,11 +26,12 @@ class Covariates:
     labelled: bool  # Whether the caller named them, so that new rows' can be matched by name.
     centre: np.ndarray
     values: np.ndarray
+    baselines: pd.Index  # Each category's first level, named as its other levels are.
 
     @classmethod
     def none(cls, n_rows: int) -> "Covariates":
         """No covariates."""
-        return cls(pd.RangeIndex(0), False, np.empty(0), np.empty((n_rows, 0)))
+        return cls(pd.RangeIndex(0), False, np.empty(0), np.empty((n_rows, 0)), pd.RangeIndex(0))
 
     @classmethod
     def read(cls, given: object, table: Table, usable: np.ndarray) -> "Covariates":
@@ -42,7 +43,13 @@ class Covariates:
         centre = values[usable].mean(axis=0)
         if len(names) + 3 > usable.sum():
             raise ValueError(f"{len(names)} covariates need more rows than {usable.sum()}.")
-        found = cls(names, read.labelled, centre, values - centre)
+        found = cls(
+            names,
+            read.labelled,
+            centre,
+            values - centre,
+            _numbers(read, every_level=True)[0].difference(names),
+        )
         if (constant := np.ptp(values[usable], axis=0) == 0).any():
             raise ValueError(
                 f"Covariate {listed(names[constant])} is constant. Drop it: every column has a "
@@ -86,6 +93,9 @@ class Covariates:
         stems = tuple(f"{read.columns[column]}[" for column in read.categories)
         if len(absent := absent[[not str(name).startswith(stems) for name in absent]]):
             raise ValueError(f"covariates lacks {listed(absent)}.")
+        levels = [name for name in names if stems and str(name).startswith(stems)]
+        if unknown := [name for name in levels if name not in {*self.names, *self.baselines}]:
+            raise ValueError(f"No training row had the level {unknown[0].split('[', 1)[1][:-1]!r}.")
         frame = pd.DataFrame(values, columns=names).reindex(columns=self.names, fill_value=0.0)
         return frame.to_numpy() - self.centre
 

@@ -8,13 +8,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
+from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph.basic import Variable
 from pytensor.graph.traversal import explicit_graph_inputs
+from pytensor.tensor import TensorLike
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_geode import kernels
 from pymc_geode.density.basis import Basis
 from pymc_geode.density.statistics import ROUNDING, Statistics
+from pymc_geode.geode.means import row_design, without_design
 from pymc_geode.modelling.graphs import (
     FittedRV,
     constant_value,
@@ -22,11 +25,12 @@ from pymc_geode.modelling.graphs import (
     observed_table,
     refuse_gaps,
     uncopied,
+    unwrapped,
     with_length,
 )
 from pymc_geode.modelling.latent import latent_value, possible_values
 from pymc_geode.modelling.observing import observed_through
-from pymc_geode.tables.inputs import as_new_rows
+from pymc_geode.tables.inputs import as_new_rows, as_table
 
 
 class RowLogp(kernels.KernelOp):
@@ -236,31 +240,59 @@ class GeodeRV(FittedRV):
 
 
 class Geode(pm.Continuous):
-    r"""Rows near a linear subspace: :math:`N(\mu, W \mathrm{diag}(\alpha^2) W^T + \sigma^2 I)`.
+    r"""Rows near a linear subspace, with covariance :math:`S (W \mathrm{diag}(\alpha^2) W^T + \sigma^2 I) S`.
 
-    Gaps (NaN) in observed rows are integrated out. Rows that the basis was fitted on are scored
-    out of fold, under the mean and axes of the other folds.
+    The basis gives the axes :math:`W`, the columns' scales :math:`S`, and the rows' tails, which are
+    normal or Student's t. Gaps (NaN) in observed rows are integrated out. Rows that the basis was
+    fitted on are scored out of fold, and without their wild cells.
 
     Parameters
     ----------
     basis : Basis
-        From :func:`fit_basis`. It gives :math:`W`.
+        From :func:`fit_basis`.
     alpha2 : tensor_like of shape (d,)
         The extra variance along each axis.
     sigma2 : scalar tensor_like
         The noise variance.
     mu : tensor_like of shape (D,) or (N, D), optional
-        The mean, in place of ``basis.mean``, and like it that of the latent columns.
+        The mean, in place of ``basis.mean``, and like it that of the latent columns. If it varies
+        among the observed training rows, and the basis has no covariates, the axes are found again
+        without that variation, which they would otherwise absorb.
+
+    Returns
+    -------
+    TensorVariable
+
+    Examples
+    --------
+    >>> rng = np.random.default_rng(0)
+    >>> Y = rng.normal(size=(60, 2)) @ rng.normal(size=(2, 100)) + rng.normal(size=(60, 100))
+    >>> basis = pmg.fit_basis(Y)
+    >>> with pm.Model():
+    ...     y = pmg.Geode("y", basis, *pmg.geode_prior(basis), observed=Y)
+    ...     idata = pmg.sample(random_seed=0)
+    >>> int(idata["posterior"]["intrinsic_dim"].median())
+    2
     """
 
     rv_type, rv_op = GeodeRV, GeodeRV.rv_op
 
     def __new__(
-        cls, name: str, basis: Basis, *args: Any, observed: Any = None, **kwargs: Any
-    ) -> Any:
+        cls,
+        name: str,
+        basis: Basis,
+        alpha2: TensorLike,
+        sigma2: TensorLike,
+        mu: TensorLike | None = None,
+        *,
+        observed: object = None,
+        **kwargs: object,
+    ) -> TensorVariable:
         _check_basis(basis)
         observed = as_observed(observed, basis)
-        rv = super().__new__(cls, name, basis, *args, observed=observed, **kwargs)
+        if mu is not None and observed is not None:
+            basis = _basis_for(basis, pt.as_tensor(mu), observed)
+        rv = super().__new__(cls, name, basis, alpha2, sigma2, mu, observed=observed, **kwargs)
         return observed_through(rv, partial(as_observed, basis=basis))
 
     @classmethod
@@ -289,6 +321,26 @@ class Geode(pm.Continuous):
     def support_point(rv: Any, size: Any, mean: Any, *params: Any) -> Any:
         """The mean."""
         return pt.full_like(rv, mean)
+
+
+def _basis_for(basis: Basis, mean: TensorVariable, observed: TensorVariable) -> Basis:
+    """The basis to use with a mean, which must not have absorbed it."""
+    if mean.ndim != 2 or observed.ndim != 2 or len(basis.covariates):
+        return basis
+    table = observed_table(observed, vector=1)
+    if isinstance(shared := unwrapped(observed), SharedVariable):
+        table = as_table(shared.get_value(borrow=True))
+    if table is None or table.shape[1] != len(basis.mean):
+        return basis
+    # Where each training row is among the observed ones.
+    hashes, own = table.scan.hashes, (basis.columns or basis).hashes
+    order = np.argsort(hashes)
+    at = order[np.searchsorted(hashes, own, sorter=order).clip(max=len(order) - 1)]
+    at = np.arange(len(own)) if np.array_equal(hashes, own) else at
+    if not np.array_equal(hashes[at], own):
+        return basis
+    design = row_design(pm.modelcontext(None), mean, len(hashes), at)
+    return basis if design is None else without_design(basis, design)
 
 
 def _check_basis(basis: Any) -> None:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import cloudpickle
 import numpy as np
 import pymc as pm
@@ -9,36 +11,42 @@ import pymc_geode as pmg
 from pymc_geode.tables.inputs import as_table
 
 Y = low_rank(30, 12, [2, 0.5])
-BASIS = pmg.fit_basis(Y, 6)
+BASIS = pmg.fit_basis(Y, 6, noise="isotropic")
+HEAVY = replace(BASIS, noise=replace(BASIS.noise, nu=4.0))
 QUIET = {"progressbar": False, "compute_convergence_checks": False}
 
 
-def build(rows=Y, **prior):
+def build(rows=Y, basis=BASIS, **prior):
     with pm.Model() as model:
-        pmg.Geode("y", BASIS, *pmg.geode_prior(BASIS, **prior), observed=rows)
+        pmg.Geode("y", basis, *pmg.geode_prior(basis, **prior), observed=rows)
     return model
 
 
-def joint_distribution_scores(gaps, broken=False):
+def joint_distribution_scores(gaps, nu=np.inf, share=1.0, broken=None):
     """Geweke's test: alternating data and parameter draws must keep the prior."""
     model, rng = (
         build(Y[:4] + 1, noise_shape=6, noise_scale=5, tau_rate=2.0, dim_decay=1.0),
         np.random.default_rng(0),
     )
     block = pmg.GeodeGibbs(model=model).blocks[0].for_chain(rng)
-    trace, missing = np.empty((12_000, len(block.state))), rng.random((4, 12)) < gaps
+    trace, missing = np.empty((8_000, len(block.state))), rng.random((4, 12)) < gaps
     template = BASIS.project(as_table(np.where(missing, np.nan, 0))).statistics()
+    template = template._replace(nu=np.array([nu, nu, nu, np.inf]))  # Two kinds of row together.
     for row in trace:
         values = block.draws(block.state[None])["posterior"]
         rows = np.sqrt(values["alpha2"]) * rng.standard_normal((4, 6)) @ BASIS.axes.T
         rows = (rows + np.sqrt(values["sigma2"]) * rng.standard_normal((4, 12))) * ~missing
+        if np.isfinite(nu) and broken != "weights":
+            rows[:3] /= np.sqrt(rng.gamma(nu / 2, 2 / nu, (3, 1)))
         scores = rows @ BASIS.axes
         block.fixed = [
             template._replace(scores=scores, residual=(rows**2).sum(1) - (scores**2).sum(1))
         ]
         block._pool([])
-        block.pooled[0] *= not broken  # Drops N / 2 from the shape of u.
-        block.sweeps(rng, np.empty((1, len(row))))
+        block.share = share
+        if broken == "rows":  # Drops N / 2 from the shape of u.
+            block.pooled = block.pooled._replace(rows=0.0)
+        block.sweeps(rng, np.empty((2, len(row))))
         block.sweeps(rng, row[None])
     found = block.draws(trace)["posterior"]
     names = ["sigma2", "intrinsic_dim", "tau", "u"]
@@ -50,18 +58,46 @@ def joint_distribution_scores(gaps, broken=False):
     return [z_score(a[:, j], b[:, j]) for a, b in pairs for j in range(a.shape[1])]
 
 
-@pytest.mark.parametrize("gaps", [0, 0.45])
-def test_joint_distribution(gaps):
-    assert max(joint_distribution_scores(gaps)) < 4
+@pytest.mark.parametrize(
+    ("gaps", "nu", "share"), [(0, np.inf, 1), (0.45, np.inf, 1), (0, 3, 1), (0.45, 3, 0.5)]
+)
+def test_joint_distribution(gaps, nu, share):
+    assert max(joint_distribution_scores(gaps, nu, share)) < 4
 
 
-def test_joint_distribution_notices_a_dropped_term():
-    assert np.nanmax(joint_distribution_scores(0, broken=True)) > 8
+@pytest.mark.parametrize(("nu", "broken"), [(np.inf, "rows"), (3, "weights")])
+def test_joint_distribution_notices_a_dropped_term(nu, broken):
+    assert np.nanmax(joint_distribution_scores(0, nu, broken=broken)) > 8
 
 
-@pytest.mark.parametrize("gaps", [0, 0.3])
-def test_posterior_matches_nuts_and_metropolis_on_the_same_logp(gaps):
-    with build(hide(Y[:10] + 0.01, gaps), tau_rate=1.0, dim_decay=1.5) as model:
+def test_jumps_between_dimensions_keep_their_posterior():
+    """With tau near 1 for certain, u integrates out, and the rest is a sum over a grid."""
+    basis, n, width = (
+        pmg.fit_basis(low_rank(60, 40, np.full(14, 0.33)), 20, noise="isotropic"),
+        60,
+        40,
+    )
+    with pm.Model():
+        prior = pmg.geode_prior(basis, tau_rate=1e4, dim_decay=1.0, noise_scale=1.0)
+        pmg.Geode("y", basis, *prior, observed=basis.table)
+        dims = pmg.sample(10_000, random_seed=0)["posterior"]["intrinsic_dim"].values
+    rows, sigma2 = basis.training_statistics, np.geomspace(0.7, 3, 400)[:, None]
+    squares, shape = np.square(rows.scores).sum(axis=0), 2 + n / 2
+    rate = 1 + squares / (2 * sigma2)
+    used = special.gammaln(shape) + np.log(special.gammainc(shape, rate)) - shape * np.log(rate)
+    used += rate - 1 - np.log(special.gammainc(2, 1))
+    logp = np.pad(np.cumsum(used, axis=1), [(0, 0), (1, 0)]) - (2 + n * width / 2) * np.log(sigma2)
+    logp -= (1 + (rows.residual.sum() + squares.sum()) / 2) / sigma2
+    exact = special.softmax(special.logsumexp(logp, axis=0))
+    assert (exact > 0.02).sum() >= 4
+    np.testing.assert_allclose(
+        np.bincount(dims.ravel(), minlength=21) / dims.size, exact, atol=0.015
+    )
+
+
+@pytest.mark.parametrize(("gaps", "basis"), [(0, BASIS), (0.3, HEAVY)], ids=["normal", "t, gaps"])
+def test_posterior_matches_nuts_and_metropolis_on_the_same_logp(gaps, basis):
+    with build(hide(Y[:10] + 0.01, gaps), basis, tau_rate=1.0, dim_decay=1.5) as model:
         ours = pmg.sample(3000, random_seed=0)["posterior"]
         steps = [pm.NUTS(model.continuous_value_vars), pm.Metropolis([model["intrinsic_dim"]])]
         theirs = pm.sample(2000, tune=500, chains=2, cores=1, step=steps, random_seed=0, **QUIET)[

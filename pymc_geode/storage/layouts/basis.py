@@ -44,6 +44,7 @@ BASIS = Record(
         Covariates,
         names=Labels("covariate"),
         labelled=Value(bool),
+        baselines=Labels(),
         centre=Array("covariate"),
         values=Array("row", "covariate"),
     ),
