@@ -23,7 +23,7 @@ from pymc_geode.density.wild import (
     in_ordinary_rows,
     kurtosis,
     lopsided_columns,
-    spiky_share,
+    sparseness,
     unexplained,
 )
 
@@ -162,6 +162,7 @@ class Pilot:
     variance: np.ndarray  # (c,) of the whole column
     adaptive: bool
     kurtosis: np.ndarray  # (c,)
+    sparseness: np.ndarray  # (c,)
     copies: float
     max_rank: int
     filled: np.ndarray
@@ -228,9 +229,8 @@ class Pilot:
             equal=not self.adaptive,
         )
         if self.adaptive:
-            noise = np.maximum(
-                noise, self.variance * spiky_share(self.kurtosis, fit.observed / self.copies)
-            )
+            counts = np.maximum(fit.observed / self.copies, 1)
+            noise = np.maximum(noise, self.variance * self.sparseness / counts)
         found = replace(self, noise=noise, dof=dof, column_pool=column_pool)
         if self.adaptive:
             # Each row's distance from what the others predict, under the new noise variances.
@@ -249,6 +249,8 @@ class Pilot:
         """Whether the last round moved each thing by less than its own uncertainty."""
         rank, gaps = self.factors.rank, self.gaps
         if not previous.factors or rank > 1.05 * previous.factors.rank:
+            return False
+        if np.isinf(self.row_scales.pool.dof) != np.isinf(previous.row_scales.pool.dof):
             return False
         n, c = gaps.shape
         for now, then, size in (
@@ -269,7 +271,8 @@ class Pilot:
             previous, pilot = pilot, pilot.round(pilot.max_rank)
             if pilot._near(previous):
                 break
-        return pilot
+        # The factors are those of the table as it was scaled and weighted before the last round.
+        return replace(pilot, noise=previous.noise, weights=previous.weights)
 
     def without(self, rows: np.ndarray) -> "Pilot":
         """Refitted without the rows in a mask, so that they reach no other row's fills."""
@@ -317,7 +320,13 @@ def _start(
     noise = column_noise(variance * counts, counts, 0 * counts, variance, equal=not adaptive)[0]
     centred = values - mean
     filled = np.nan_to_num(centred) if counts.min() < len(values) - 1 else centred
-    known = {"kurtosis": spikes, "filled": filled, "noise": noise, "weights": weights} | settings
+    known = {
+        "kurtosis": spikes,
+        "sparseness": sparseness(values, spikes),
+        "filled": filled,
+        "noise": noise,
+        "weights": weights,
+    } | settings
     return Pilot(centred, design, mean, variance, adaptive, **known)  # type: ignore[arg-type]
 
 

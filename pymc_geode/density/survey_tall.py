@@ -25,7 +25,7 @@ from pymc_geode.density.regression import Ridge
 from pymc_geode.density.routes import Prepared, Tall
 from pymc_geode.density.statistics import ALL_ROWS
 from pymc_geode.density.survey import Sample, Survey, blanked
-from pymc_geode.density.wild import VOID, Bulk, spiky_share
+from pymc_geode.density.wild import VOID, Bulk
 from pymc_geode.tables.blocks import Result, over_blocks
 from pymc_geode.tables.inputs import Table
 
@@ -174,9 +174,7 @@ def _refined(
     )
     most = most_factors(n - fixed, width)
     # By the pilot's first weights, or a spike would lighten its row, and so lower its own floor.
-    least = np.where(
-        pilot.variance > 0, pilot.variance * spiky_share(pilot.kurtosis, counts), variance
-    )
+    least = np.where(pilot.variance > 0, pilot.variance * pilot.sparseness / counts, variance)
     for _ in range(MAX_ROUNDS):
         standard = scatter / np.sqrt(noise) / np.sqrt(noise)[:, None]
         squares, axes = leading_eigen(standard, max(1, min(rank + rank // 2 + 8, most)))

@@ -23,7 +23,7 @@ from pymc_geode.density.regression import Regressed, Ridge, subtract_product
 from pymc_geode.density.routes import Prepared
 from pymc_geode.density.statistics import squared_lengths
 from pymc_geode.density.survey import Sample, Survey, blanked
-from pymc_geode.density.wild import USUAL_KURTOSIS, Bulk, Tails, kurtosis, spiky_share, unexplained
+from pymc_geode.density.wild import USUAL_KURTOSIS, Bulk, Tails, kurtosis, sparseness, unexplained
 from pymc_geode.tables.blocks import Result, over_blocks
 from pymc_geode.tables.inputs import Table
 
@@ -38,6 +38,7 @@ class Columns(NamedTuple):
     offset: np.ndarray  # (c,)
     variance: np.ndarray  # (c,) this and all below are of the rows times their weights' roots
     kurtosis: np.ndarray
+    sparseness: np.ndarray
     fit: Regressed
     residual: np.ndarray  # (n, c) 0 at gaps
     squares: np.ndarray  # (c,) the residuals' sums of squares
@@ -82,7 +83,15 @@ class Scores:
         if gappy or (squares < 1e-6 * total).any():
             squares = squared_lengths(residual.T)
         spikes = kurtosis(second, fourth, fit.observed)
-        return Columns(offset, total / np.maximum(fit.observed, 1), spikes, fit, residual, squares)
+        return Columns(
+            offset,
+            total / np.maximum(fit.observed, 1),
+            spikes,
+            sparseness(values, spikes),
+            fit,
+            residual,
+            squares,
+        )
 
     def fills(self, block: np.ndarray, found: Columns) -> sparse.csr_array:
         """(c, N). Rows outside the pilot get the offsets."""
@@ -115,7 +124,7 @@ class Scores:
         shown, dof = np.maximum(1 - own, 1e-3), residual_dof(found.fit, self.copies)
         squares = np.maximum(found.squares / self.copies, LEAST_NOISE * found.variance * dof)
         variance, dof = self.pool.posterior(squares * shown, dof * shown**2 * (found.variance > 0))
-        least = found.variance * spiky_share(found.kurtosis, found.fit.observed / self.copies)
+        least = found.variance * found.sparseness / np.maximum(found.fit.observed / self.copies, 1)
         return np.maximum(variance, least), dof, least
 
     def leave_rows_out(

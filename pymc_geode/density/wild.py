@@ -52,13 +52,20 @@ def kurtosis(second: np.ndarray, fourth: np.ndarray, counts: np.ndarray) -> np.n
         return np.where(second > 0, counts * np.fmin(fourth / second / second, 1), 0)
 
 
-def spiky_share(kurtosis: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The share of a column's variance that no regression can be trusted to explain.
+def sparseness(values: np.ndarray, kurtosis: np.ndarray) -> np.ndarray:
+    """The excess kurtosis of columns that are mostly 0, or mostly at one end, and 0 for the others.
 
-    If it rests on m cells, as in a sparse column, those may all be fitted exactly, and still the
-    next could be a surprise. By the rule of succession that leaves 1 / m of the variance.
+    Times the variance over the count, this is the noise that no regression can be trusted to
+    explain. If the variance rests on m cells, they may all be fitted exactly and still the next
+    could be a surprise. By the rule of succession, that leaves 1 / m of the variance.
     """
-    return np.maximum(kurtosis - USUAL_KURTOSIS, 0) / np.maximum(counts, 1)
+    excess, spiky = np.zeros(len(kurtosis)), np.flatnonzero(kurtosis > USUAL_KURTOSIS)
+    if len(spiky):
+        chosen = np.ascontiguousarray(values[:, spiky], float)
+        count, _, least, greatest = kernels.density.summarise_columns(chosen)
+        ties = np.max([(chosen == value).sum(axis=0) for value in (0, least, greatest)], axis=0)
+        excess[spiky] = (2 * ties > count) * (kurtosis[spiky] - USUAL_KURTOSIS)
+    return excess
 
 
 def lopsided_columns(values: np.ndarray) -> np.ndarray:

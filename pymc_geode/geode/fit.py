@@ -115,7 +115,8 @@ class GeodeFit(FactorAnswers):
         if not len(basis.covariates):
             raise ValueError("This fit has no covariates. Pass `covariates=` to fit_geode.")
         scale, varying = basis.noise.scale, basis.varying
-        loadings = basis.axes[varying, : node.alpha2.size] * np.sqrt(node.alpha2)
+        dim = self.intrinsic_dim
+        loadings = basis.axes[varying, :dim] * np.sqrt(node.alpha2[0, :dim])
         units = basis.units[basis.folds >= 0]  # Copies of a row tell no more than one does.
         variances, raised = self._regressions.effect_variances()
         mean, sd = np.zeros((2, *raised.shape))

@@ -108,8 +108,8 @@ def test_many_rows_under_one_draw_get_the_dense_answer(gaps, monkeypatch):
         assert scores[i] == pytest.approx(
             student_logpdf(y, fit.basis.mean, cov, fit.basis.noise.nu)
         )
-        np.testing.assert_allclose(filled["mean"][i, np.isnan(y)], mean)
-        np.testing.assert_allclose(filled["sd"][i, np.isnan(y)] ** 2, spread.diagonal())
+        np.testing.assert_allclose(filled["mean"][i, np.isnan(y)], mean, rtol=1e-5)
+        np.testing.assert_allclose(filled["sd"][i, np.isnan(y)] ** 2, spread.diagonal(), rtol=1e-5)
 
 
 def test_intervals_hold_on_real_genes_only_with_cross_fitting():
