@@ -52,7 +52,7 @@ def sparse_counts(n=20_000, density=0.05):
     rng = np.random.default_rng(0)
     loadings, blocks = rng.standard_normal((5, n), "f4"), []
     for _ in range(n // 200):
-        chance = density * (1 + 0.9 * np.tanh(rng.standard_normal((200, 5), "f4") @ loadings))
+        chance = density * (1 + 0.2 * rng.standard_normal((200, 5), "f4") @ loadings)
         blocks.append(sparse.csr_array(rng.random((200, n), "f4") < chance))
     return sparse.vstack(blocks).astype(float)
 

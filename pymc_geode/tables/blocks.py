@@ -120,9 +120,12 @@ def over_blocks(
     """Run ``work(block, *slices)`` over blocks along the long axis, and combine the results.
 
     Each of ``along`` is sliced to match the block, which ``work`` must not change. Blocks are at
-    least ``least`` long. Dask arrays are worked on by their scheduler, others by threads.
+    least ``least`` long, memory allowing. Dask arrays are worked on by their scheduler, and others
+    by threads.
     """
     axis = long_axis(values)
+    if isinstance(values, Stored):  # Each block is a new array, which the data doesn't dwarf.
+        least = min(least, SPAN_ENTRIES // values.shape[1 - axis] + 1)
     step = max(least, BLOCK_ENTRIES // values.shape[1 - axis])
     tasks = spans(values.shape[axis], _span_length(values, axis, step))
     run = partial(_run_span, work, axis, step)
