@@ -31,16 +31,18 @@ def krylov_eigen(
     width = min(k + OVERSAMPLING, size)
     start = np.linalg.qr(np.random.default_rng(0).standard_normal((size, width)))[0]
     bases, blocks = [start] * count, [start] * count
-    images = [np.empty((size, 0))] * count
+    # Each matrix within its basis. It is symmetric, so one triangle is enough.
+    within = np.zeros((count, *[width * min(KRYLOV_BLOCKS, size // width)] * 2))
     for step in range(steps := min(KRYLOV_BLOCKS, size // width)):
         blocks = list(products(blocks))
         for i, block in enumerate(blocks):
-            images[i] = np.hstack([images[i], block])
+            end = (step + 1) * width
+            within[i, end - width : end, :end] = block.T @ bases[i]
             if step < steps - 1:
                 for _ in range(2):  # Once is not enough when the block is nearly in the span.
                     block = np.linalg.qr(block - bases[i] @ (bases[i].T @ block))[0]
                 blocks[i], bases[i] = block, np.hstack([bases[i], block])
-    small = [np.linalg.eigh(basis.T @ image) for basis, image in zip(bases, images)]
+    small = map(np.linalg.eigh, within)
     return [_tidy(s[0][-width:], b @ s[1][:, -width:], k) for b, s in zip(bases, small)]
 
 

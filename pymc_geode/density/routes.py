@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from pymc_geode.density.eigen import Eigen, krylov_eigen, leading_eigen
+from pymc_geode.density.eigen import OVERSAMPLING, Eigen, krylov_eigen, leading_eigen
 from pymc_geode.density.statistics import ALL_ROWS, squared_lengths
 from pymc_geode.runtime import parallel_map
-from pymc_geode.tables.blocks import Result, long_axis, over_blocks
+from pymc_geode.tables.blocks import Result, long_axis, over_blocks, spans
 from pymc_geode.tables.inputs import Table
 
 MAX_STORED_SIDE = 3000
+KRYLOV_ENTRIES = 3_000_000  # Splits share their passes until one step's vectors hold this many.
 
 type Work = Callable[..., Result]
 
@@ -107,8 +108,11 @@ class Route(ABC):
         if self.data.stored:
             solve = partial(self._solve_stored, n_axes)
             return dict(zip(splits, parallel_map(solve, splits, "Cross-fitting")))
-        products, side = partial(self._products, splits), min(self.data.table.shape)
-        return dict(zip(splits, krylov_eigen(products, side, len(splits), n_axes)))
+        side, found = min(self.data.table.shape), []
+        for span in spans(len(splits), KRYLOV_ENTRIES // (side * (n_axes + OVERSAMPLING)) + 1):
+            together = splits[span]
+            found += krylov_eigen(partial(self._products, together), side, len(together), n_axes)
+        return dict(zip(splits, found))
 
     @abstractmethod
     def _first_pass(self) -> Sequence[np.ndarray]:

@@ -12,6 +12,7 @@ from scipy.special import stdtrit
 
 from pymc_geode import kernels
 from pymc_geode.density.regression import Ridge
+from pymc_geode.tables.blocks import BLOCK_ENTRIES
 
 VOID = 3.0  # A wild cell lies at least this many times as far out as any ordinary one.
 MAX_SHARE = 1 / 6  # Of a column. More far cells than this are a part of its distribution.
@@ -102,6 +103,9 @@ class Bulk:
     @classmethod
     def of(cls, values: np.ndarray, tails: Tails) -> "Bulk":
         """Of each column's cells before the first void."""
+        if values.size > 2 * BLOCK_ENTRIES and values.shape[1] > 1:  # This takes several copies.
+            halves = (vars(cls.of(half, tails)).values() for half in np.array_split(values, 2, 1))
+            return cls(*map(np.concatenate, zip(*halves)))
         lines = np.sort(values.T, axis=1)  # Gaps go last.
         count, every = np.count_nonzero(lines == lines, axis=1), np.arange(len(lines))
         centre = lines[every, np.maximum(count - 1, 0) // 2]
