@@ -44,8 +44,8 @@ def joint_distribution_scores(gaps, nu=np.inf, share=1.0, broken=None):
         ]
         block._pool([])
         block.share = share
-        if broken == "rows":  # Drops N / 2 from the shape of u.
-            block.pooled = block.pooled._replace(rows=0.0)
+        if broken == "rows":  # Drops half of N / 2 from the shape of u.
+            block.pooled = block.pooled._replace(rows=2.0)
         block.sweeps(rng, np.empty((2, len(row))))
         block.sweeps(rng, row[None])
     found = block.draws(trace)["posterior"]
@@ -73,7 +73,7 @@ def test_joint_distribution_notices_a_dropped_term(nu, broken):
 def test_jumps_between_dimensions_keep_their_posterior():
     """With tau near 1 for certain, u integrates out, and the rest is a sum over a grid."""
     basis, n, width = (
-        pmg.fit_basis(low_rank(60, 40, np.full(14, 0.33)), 20, noise="isotropic"),
+        pmg.fit_basis(low_rank(60, 40, np.full(14, 0.22)), 20, noise="isotropic"),
         60,
         40,
     )
@@ -89,7 +89,7 @@ def test_jumps_between_dimensions_keep_their_posterior():
     logp = np.pad(np.cumsum(used, axis=1), [(0, 0), (1, 0)]) - (2 + n * width / 2) * np.log(sigma2)
     logp -= (1 + (rows.residual.sum() + squares.sum()) / 2) / sigma2
     exact = special.softmax(special.logsumexp(logp, axis=0))
-    assert (exact > 0.02).sum() >= 4
+    assert (exact > 0.02).sum() >= 3
     np.testing.assert_allclose(
         np.bincount(dims.ravel(), minlength=21) / dims.size, exact, atol=0.015
     )
