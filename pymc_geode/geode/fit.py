@@ -18,7 +18,7 @@ from pymc_geode.density.noise import LEAST_NU
 from pymc_geode.density.predict import Variances, draw_gaps, gap_moments, log_densities
 from pymc_geode.density.statistics import ALL_ROWS, Projection
 from pymc_geode.geode.distribution import Geode
-from pymc_geode.geode.effects import adjusted_effects, plain_effects
+from pymc_geode.geode.effects import estimate_effects
 from pymc_geode.geode.factors import FactorAnswers
 from pymc_geode.geode.prior import geode_prior
 from pymc_geode.modelling.sampling import check_sampling, sample
@@ -84,17 +84,17 @@ class GeodeFit(FactorAnswers):
         size = sum(part.axes.size + part.scores.size for part in parts)
         return [list(parts)] if size <= JOINED_ENTRIES else super()._joined(parts)
 
-    def effects(self, *, ci_prob: float | None = None, adjust: bool = True) -> xr.Dataset:
+    def effects(self, *, ci_prob: float | None = None, confounded: bool = False) -> xr.Dataset:
         """What a unit more of each covariate adds to each column.
 
         Parameters
         ----------
         ci_prob : float, optional
             By default, ArviZ's ``stats.ci_prob``.
-        adjust : bool
-            Take out what the hidden factors add to the effects, by chance or by confounding. That
-            assumes that a covariate acts on a minority of the columns, or in another pattern than
-            the factors. False gives the total association, including any part through the factors.
+        confounded : bool
+            What the hidden factors add to an effect by chance is always taken out. By default any
+            more counts as an effect through the factors, which is right for a randomised treatment.
+            With True it counts as confounding, such as an unrecorded batch, and is taken out too.
 
         Returns
         -------
@@ -123,9 +123,7 @@ class GeodeFit(FactorAnswers):
         for i, error in enumerate(np.sqrt(variances * usual_copies(units))):
             contrast = (basis.effects[:, i] / scale)[varying] / error
             noise = node.sigma2 * raised[i, varying]
-            found = plain_effects(contrast, loadings, noise)
-            if adjust:
-                found = adjusted_effects(contrast, loadings, noise, len(np.unique(units)))
+            found = estimate_effects(contrast, loadings, noise, len(np.unique(units)), confounded)
             mean[i, varying], sd[i, varying] = error * found.mean, error * np.sqrt(found.variance)
         mean, sd = mean * scale, sd * scale
         reach = sd * student_quantile(basis.noise.dof.clip(LEAST_NU), tail)

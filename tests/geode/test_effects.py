@@ -22,21 +22,26 @@ def study(n, width, confounding=0.0, seed=0):
 )
 def test_intervals_hold_and_beat_least_squares(n, width, confounding, gaps):
     x, truth, Y = study(n, width, confounding)
-    found = pmg.fit_geode(hide(Y, gaps), covariates=x, **QUICK).effects(ci_prob=0.9)
+    found = pmg.fit_geode(hide(Y, gaps), covariates=x, **QUICK).effects(
+        ci_prob=0.9, confounded=bool(confounding)
+    )
     assert 0.8 < coverage(found, truth, (0, truth > 0)) < 0.99
     assert 0.87 < coverage(found, truth, (0, truth == 0)) < 0.95
     if not gaps:
         assert np.std(found["mean"].values - truth) < np.std(np.polyfit(x, Y, 1)[0] - truth)
 
 
-def test_unadjusted_effects_are_least_squares():
-    x, _, Y = study(60, 40)
-    found = pmg.fit_geode(Y, covariates=5 * x + 100, noise="isotropic", **QUICK).effects(
-        adjust=False
+def test_an_effect_through_the_factors_is_kept():
+    rng, x = np.random.default_rng(0), np.arange(400) % 2
+    loadings = rng.normal(size=(3, 200))
+    Y = (rng.normal(size=(400, 3)) + np.outer(x, [3, 0, 0])) @ loadings + rng.normal(
+        size=(400, 200)
     )
+    found = pmg.fit_geode(Y, covariates=5 * x + 100, **QUICK).effects(ci_prob=0.95)
     slopes, covariance = np.polyfit(5 * x, Y, 1, cov=True)
-    np.testing.assert_allclose(found["mean"][0], slopes[0], atol=1e-10)
+    np.testing.assert_allclose(found["mean"][0], slopes[0], atol=0.02)
     assert np.mean(found["sd"][0] / np.sqrt(covariance[0, 0])) == pytest.approx(1, abs=0.1)
+    assert coverage(found, 3 * loadings[0] / 5, 0) > 0.9
 
 
 def test_categories_labels_new_rows_and_files(tmp_path):
