@@ -79,7 +79,7 @@ def empty_state(design: Design) -> State:
 
 
 def first_state(design: Design, rng: np.random.Generator | None = None) -> State:
-    """The design's guess, with no event that isn't given. A generator scatters the variances."""
+    """The design's guess. A generator scatters the variances."""
     guess, prior, data = design.guess, design.prior, design.data
     (n, d), (parts, processes), q = data.values.shape, prior.centre.shape, data.regressors.shape[1]
     # The centres were set by the whole series, of which the own processes are what is left.
@@ -96,6 +96,7 @@ def first_state(design: Design, rng: np.random.Generator | None = None) -> State
     season = np.zeros((data.harmonics.shape[1], processes))
     events, outliers = np.zeros((2, n, processes), np.int64)
     season[:, :d], outliers[:, :d] = guess.weights[q:], guess.spikes * (len(RUNGS) - 1)
+    events[:, :d] = JUMP * guess.jumps
     if design.panel.partition is not None:
         events[:, :d] = JUMP * data.may_change[:, None] * (design.scale > 0)
     weights = guess.loadings, guess.weights[:q], season

@@ -10,7 +10,7 @@ from pymc_geode.gp.line.design import Design
 from pymc_geode.gp.line.predict import Given
 from pymc_geode.gp.line.prior import PARTS
 
-SURE = 0.975  # Of the sign of a jump.
+SURE = 0.95  # The chance of one sign, less that of the other.
 
 
 class Changes(NamedTuple):
@@ -29,8 +29,8 @@ def cuts_of(events: np.ndarray, regime: np.ndarray) -> np.ndarray:
 
 
 def draw_changes(given: Given, rng: np.random.Generator) -> Changes:
-    """A series moves if its own process does, or if the variances change. Every series has some
-    loading on a shared process, so there the move must be as large as its usual error of one step."""
+    """A series moves if the variances change, or by more than its usual error of one step. Smaller
+    moves don't count: every series has some loading on a shared process that jumps."""
     design, state = given.design, given.state
     at = np.flatnonzero(cuts_of(state.events, state.regime))
     jump = bend = np.zeros((len(at), len(design.scale)))
@@ -40,7 +40,7 @@ def draw_changes(given: Given, rng: np.random.Generator) -> Changes:
     log_ratio = np.log(given.volatility[at] / given.volatility[at - 1])
     usual = np.sqrt(3 * np.exp(design.centre[PARTS.index("noise"), design.own]))
     felt = np.maximum(np.abs(jump), np.abs(bend) * np.sqrt(design.span)) > usual
-    moved = (state.events[at, design.own] > 0) | felt | (log_ratio != 0)[:, None]
+    moved = felt | (log_ratio != 0)[:, None]
     return Changes(at, jump, bend, moved & (design.scale > 0), log_ratio)
 
 
@@ -64,8 +64,8 @@ def summarise_changes(design: Design, drawn: list[Changes], tail: float) -> Even
                 np.quantile(total, [tail, 1 - tail], axis=0),
             )
         affected[e], ratio[e] = (totals.moved > 0).mean(axis=0), np.exp(np.median(totals.log_ratio))
-        # Many series can show a small shared jump beyond doubt.
-        sure = np.maximum((totals.jump > 0).mean(axis=0), (totals.jump < 0).mean(axis=0))
+        # A small move counts too, if its direction is beyond doubt.
+        sure = np.abs(np.sign([totals.jump, totals.bend]).mean(axis=1)).max(axis=0)
         affected[e] = np.maximum(affected[e], sure * (sure > SURE) * (design.scale > 0))
     at, first, last = (design.order[starts[part]] for part in windows[:3])
     jump, slope = sizes * design.scale

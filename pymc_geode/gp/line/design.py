@@ -57,10 +57,19 @@ class Data(NamedTuple):
     probes: np.ndarray  # (P, 2) the input and series of some gaps, whose draws are recorded
 
 
+class Tame(NamedTuple):
+    """The series, taken apart roughly."""
+
+    weights: np.ndarray  # (regressors and harmonics, D)
+    jumps: np.ndarray  # (N, D) where a series steps on its own
+    rest: np.ndarray  # (N, D) with spikes and gaps filled
+
+
 class Guess(NamedTuple):
     """Rough values, from which the chains start."""
 
     spikes: np.ndarray  # (N, D)
+    jumps: np.ndarray  # (N, D)
     weights: np.ndarray  # (regressors and harmonics, D)
     shared: np.ndarray  # (N, K)
     loadings: np.ndarray  # (K, D)
@@ -201,27 +210,28 @@ class Design:
         )
 
     @cached_property
-    def _tame(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The spikes; the regression on what is known; and the rest, with spikes and gaps filled."""
+    def _tame(self) -> Tame:
+        """The series without what is plain to see."""
         values, columns = self.data.values, np.hstack([self.data.regressors, self.data.harmonics])
-        spikes = self._spikes
-        filled = survey.interpolated(np.where(spikes, np.nan, values))
-        steps = np.diff(columns, axis=0)  # Differences, so that trends don't matter.
+        filled = survey.interpolated(np.where(self._spikes, np.nan, values))
+        rises = np.diff(columns, axis=0)  # Differences, so that trends don't matter.
         ridge = 1e-2 * np.eye(columns.shape[1])
-        weights = np.linalg.solve(steps.T @ steps + ridge, steps.T @ np.diff(filled, axis=0))
-        return spikes, weights, filled - columns @ weights
+        weights = np.linalg.solve(rises.T @ rises + ridge, rises.T @ np.diff(filled, axis=0))
+        rest = filled - columns @ weights
+        steps = survey.lone_steps(rest) * self.data.may_change[:, None]
+        return Tame(weights, steps != 0, rest - steps.cumsum(axis=0))
 
     @cached_property
     def guess(self) -> Guess:
         """By least squares and principal components."""
-        spikes, weights, rest = self._tame
+        weights, jumps, rest = self._tame
         shared, loadings = survey.guess_shared(rest, len(self.shared_size))
         processes = np.hstack([rest - shared @ loadings, shared])
         local = np.square(np.diff(processes, axis=0)).mean(axis=0) / 2
         # The principal axes have taken their share of the own processes too.
         local[self.own] *= len(self.scale) / max(len(self.scale) - len(loadings), 1)
         loud = survey.loud_stretches(np.where(self.seen[:, self.own], rest, np.nan))
-        return Guess(spikes, weights, shared, loadings, local + 1e-8, *loud)
+        return Guess(self._spikes, jumps, weights, shared, loadings, local + 1e-8, *loud)
 
 
 def has_intervals(panel: Panel) -> bool:
@@ -246,7 +256,7 @@ def choose_design(panel: Panel, shared: int | None, regimes: int | None) -> Desi
     )
     empty = np.empty(0)
     draft = Design(panel, units.offset, units.scale, units.floor, empty, empty, span, regimes)
-    rest = draft._tame[2]
+    rest = draft._tame.rest
     k = survey.count_shared(survey.whitened(rest)) if shared is None else shared
     processes, _ = survey.guess_shared(rest, k)
     whole = processes.var(axis=0).clip(1e-8)

@@ -1,5 +1,6 @@
 """The fit of the line model: its answers, from the states that the chains kept."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -28,6 +29,15 @@ from pymc_geode.tables.blocks import spans
 MIXTURE_ENTRIES = 1e7  # States times results, for the default number of states.
 CHECKED_CELLS, CHECKED_STATES = 4000, 8
 UPDATE_SHARE = 8  # An update runs this many times fewer sweeps than a fit.
+
+
+def _stacked(arrays: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """As ``np.stack``, without holding them twice."""
+    first = next(arrays)
+    stack = np.empty((count, *first.shape))
+    for i, array in enumerate(itertools.chain([first], arrays)):
+        stack[i] = array
+    return stack
 
 
 def _summary(moments: np.ndarray, tail: float) -> np.ndarray:
@@ -122,7 +132,7 @@ class LineFit(GPFit):
             return np.stack([found.mean, variance])[..., columns]
 
         states = self._some(len(new) * len(columns), draws)
-        moments = np.stack(list(self._each(work, states, "Predicting")))
+        moments = _stacked(self._each(work, states, "Predicting"), len(states))
         return self._in_units(_summary(moments, tail), columns)
 
     def _paths(
@@ -150,7 +160,8 @@ class LineFit(GPFit):
             mean = given.explained[at, columns] + found.mean[at, among]
             return np.stack([mean, found.variance[at, among] + noise])
 
-        moments = np.stack(list(self._each(work, self._some(len(at)), "Filling gaps")))
+        states = self._some(len(at))
+        moments = _stacked(self._each(work, states, "Filling gaps"), len(states))
         return self._in_units(_summary(moments, tail), columns)
 
     def _draw_fills(self, n: int, rng: np.random.Generator) -> np.ndarray:

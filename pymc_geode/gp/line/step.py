@@ -25,7 +25,7 @@ from pymc_geode.modelling.steps import ChainBlock, Gibbs, Point, assigned_by_pym
 
 SETTLING = 0.15  # The share of tuning in which events, outliers and regimes wait for the variances.
 # The large variables are kept for some draws only: as many as fit in these bytes, within limits.
-KEPT_BYTES, FEWEST_KEPT, MOST_KEPT = 2e8, 48, 400
+KEPT_BYTES, FEWEST_KEPT, MOST_KEPT = 1e8, 48, 400
 RECORDED = tuple(field for field in Trace._fields if field != "changed")
 
 

@@ -113,6 +113,26 @@ def loud_stretches(values: np.ndarray) -> tuple[np.ndarray, float]:
     return (level > ranked[best]) & (gap[best] > np.log(2.5)), float(gap[best])
 
 
+def lone_steps(filled: np.ndarray) -> np.ndarray:
+    """The sizes of clear steps that only a few series take, and otherwise 0. A step is the median of
+    five values less that of the five before, and is clear if it is far outside its series' others.
+
+    Left in the data, a step would start as a shared process, and blur into every series.
+    """
+    median = ndimage.median_filter(filled, (5, 1), mode="mirror")
+    sizes = np.zeros(filled.shape)
+    if len(filled) < 20:
+        return sizes
+    sizes[5:-4] = median[7:-2] - median[2:-7]
+    sizes[5:-4] -= np.median(sizes[5:-4], axis=0)
+    spread = 1.48 * np.median(np.abs(sizes[5:-4]), axis=0)
+    clear = (np.abs(sizes) > 3.5 * spread) & (spread > 0)
+    # Medians can't tell neighbouring inputs apart, so the largest difference places the step.
+    sharp = clear * np.sign(sizes) * np.diff(filled, axis=0, prepend=filled[:1])
+    clear = (sharp > np.abs(sizes) / 2) & (sharp == ndimage.maximum_filter(sharp, (11, 1)))
+    return sizes * (clear & (clear.sum(axis=1, keepdims=True) <= max(3, filled.shape[1] // 3)))
+
+
 def whitened(filled: np.ndarray) -> np.ndarray:
     """What the usual first-order autoregression leaves of each series."""
     centred = filled - filled.mean(axis=0)
