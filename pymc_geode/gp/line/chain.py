@@ -74,8 +74,9 @@ def empty_state(design: Design) -> State:
     data, (parts, processes) = design.data, design.centre.shape
     (n, d), k = data.values.shape, len(design.shared_size)
     weights = (k, d), (data.regressors.shape[1], d), (data.harmonics.shape[1], processes)
-    variances, marks = ((2, parts), (parts, processes)), ((n, processes), (n, processes), n)
-    return State(*map(np.zeros, (len(SCALARS), *variances, *weights, (n, k), *marks))).writable()
+    variances, marks = ((2, parts), (parts, processes)), ((n, processes), (n, processes), (n,))
+    shapes = (len(SCALARS),), *variances, *weights, (n, k), *marks
+    return State(*(np.zeros(shape) for shape in shapes)).writable()
 
 
 def first_state(design: Design, rng: np.random.Generator | None = None) -> State:
@@ -132,7 +133,8 @@ class Chain:
     def advance(self, rng: np.random.Generator, draws: int, settling: bool = False) -> Trace:
         """Some draws. While ``settling``, events, outliers and regimes stay as they are."""
         state, shapes = self.state, self.trace_shapes()
-        trace = Trace(*(np.empty((draws, *shape)) for shape in shapes), np.zeros(len(state.regime)))
+        parts = [np.empty((draws, *shape)) for shape in shapes] + [np.zeros(len(state.regime))]
+        trace = Trace(*parts)
         settings = self.done, self.halves, BLOCK, int(settling)
         kernels.line.line_sweeps(rng, *self.fixed, state, *settings, self._work, trace)
         self.done += draws * self.halves

@@ -25,7 +25,8 @@ from pymc_geode.gp.line.prior import (
 )
 
 MAX_HARMONICS = 26  # Of each season. With these, a period of up to 52 steps has any shape.
-PROBES = 4
+MAX_REGIMES = 100
+PROBES = 4  # How many gaps, and how many series, the chains are compared on.
 DRIFTING = 2  # How many harmonics drift: the first season's first two, or each season's first.
 
 
@@ -246,6 +247,8 @@ def has_intervals(panel: Panel) -> bool:
 
 def choose_design(panel: Panel, shared: int | None, regimes: int | None) -> Design:
     """Make every choice that was left to the data."""
+    if regimes and regimes > MAX_REGIMES:
+        raise ValueError(f"regimes can be at most {MAX_REGIMES}, got {regimes}.")
     x = panel.inputs.x[:, 0]
     values = panel.values[np.argsort(x, kind="stable")]
     units = survey.measure(np.where(survey.find_spikes(values), np.nan, values))

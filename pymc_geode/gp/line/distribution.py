@@ -58,9 +58,9 @@ class LineRV(FittedRV):
     source: Term
 
     @classmethod
-    def rv_op(
+    def rv_op(  # type: ignore[override]
         cls, *params: Term | TensorVariable, size: None = None, rng: Variable | None = None
-    ) -> TensorVariable:  # type: ignore[override]
+    ) -> TensorVariable:
         """Build the variable from its term, then its parents."""
         term, parents = params[0], [pt.as_tensor(parent) for parent in params[1:]]  # type: ignore[arg-type]
         assert isinstance(term, Term)

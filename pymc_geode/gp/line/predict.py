@@ -5,7 +5,7 @@ Everything here is in standard units.
 """
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import expit
@@ -28,6 +28,23 @@ class Conditions(NamedTuple):
     volatility: np.ndarray
     events: np.ndarray
     outliers: np.ndarray
+
+
+class Smoothed(Protocol):
+    """What ``line_smooth`` returns, as inputs by processes."""
+
+    mean: np.ndarray
+    variance: np.ndarray
+    error: np.ndarray
+    error_variance: np.ndarray
+
+
+class Sampled(Protocol):
+    """What ``line_draw`` returns, as inputs by processes."""
+
+    signal: np.ndarray
+    jump: np.ndarray
+    bend: np.ndarray
 
 
 class Moments(NamedTuple):
@@ -100,7 +117,7 @@ class Given:
         shared = state.shared - design.data.harmonics @ state.season[:, design.shared]
         return np.hstack([design.data.values - self.explained, shared])
 
-    def smoothed(self, series: np.ndarray) -> tuple[np.ndarray, ...]:
+    def smoothed(self, series: np.ndarray) -> Smoothed:
         """``line_smooth`` of some series' own processes."""
         given = self.conditions
         parts = {
@@ -109,7 +126,7 @@ class Given:
         layout = self.design.layout.only(series)
         return kernels.line.line_smooth(layout, given._replace(**parts), self.residual[:, series])
 
-    def drawn(self, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    def drawn(self, rng: np.random.Generator) -> Sampled:
         """``line_draw`` of all processes."""
         return kernels.line.line_draw(rng, self.design.layout, self.conditions, self.residual)
 
@@ -139,7 +156,7 @@ class Given:
         events[grid.old], outliers[grid.old] = state.events, state.outliers
         residual[grid.old] = self.residual
         used = np.unique(state.regime)
-        for row in grid.recurrences(np.count_nonzero(np.diff(state.regime)), rng):
+        for row in grid.recurrences(int(np.count_nonzero(np.diff(state.regime))), rng):
             regime[row:] = rng.choice(used[used != regime[row]])
         scale = volatility(self.design, state.scalars, state.regime, regime)
         given = self.conditions._replace(volatility=scale, events=events, outliers=outliers)

@@ -37,6 +37,7 @@ class LineBlock(ChainBlock):
     """Every variable of a line model. Its trace holds the small ones."""
 
     moving = None
+    index: int  # Of the chain that a copy runs.
 
     def __init__(self, term: Observed) -> None:
         self.design, self.starts = term.design, term.starts

@@ -151,6 +151,17 @@ def test_awkward_series_give_no_false_change(name):
         assert np.flatnonzero(fit.outlier_probability().mean("output") > 0.5).tolist() == [20, 60]
 
 
+def test_a_jump_in_one_series_stays_out_of_those_that_share_its_wave():
+    x = np.arange(100)
+    Y = (
+        0.5 * noise(100, 4)
+        + np.outer(np.sin(x / 8), [2, 1, 2, 1])
+        + np.outer(x >= 60, [7, 0, 0, 0])
+    )
+    event = likely(fit_of(Y)).squeeze("change")
+    np.testing.assert_allclose(event["affected"], [1, 0, 0, 0], atol=0.25)
+
+
 def test_empty_rows_and_long_gaps_are_as_uncertain_as_they_should_be():
     """The series nearly equal one random walk, so an empty stretch is a Brownian bridge."""
     Y = noise(120, 1).cumsum(axis=0) + 0.05 * noise(120, 10, seed=1)

@@ -156,6 +156,7 @@ def test_changes_and_outliers_match_enumeration(monkeypatch):
     np.testing.assert_allclose(np.mean(drawn, axis=0), exact, atol=0.025)
 
 
+@pytest.mark.filterwarnings("ignore:The chains")
 def test_pm_sample_agrees_with_whole_chains():
     Y = 4.0 * (np.arange(30) >= 18)[:, None] + np.random.default_rng(0).normal(size=(30, 2))
     fit = pmg.fit_gp(np.arange(30), Y, draws=300, chains=2, random_seed=0, progressbar=False)
