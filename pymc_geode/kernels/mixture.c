@@ -69,6 +69,7 @@ KERNEL refine_normals(Reals(n, m) points, Reals(n) weight, Index K, Index rounds
     double *mass = NEW(double, K), *mean = NEW(double, K *m), *factor = NEW(double, K *m *m);
     double *first = NEW(double, K *m *m), *constant = NEW(double, K), *odds = NEW(double, K);
     double *step = NEW(double, m), *whiten = NEW(double, K *m *m), spread = 0;
+    Index *tried = NEW(Index, K);
     if (scratch->failed) return NO_MEMORY;
     FOR(i, n * m) spread += square(points.at[i] - points.at[i % m]) / (n * m);
     *logp.at = -INFINITY;
@@ -105,9 +106,13 @@ KERNEL refine_normals(Reals(n, m) points, Reals(n) weight, Index K, Index rounds
                 FOR(l, m) whiten[(k * m + l) * m + j] = step[l];
             }
         }
+        /* Points seldom change their few likeliest components, so most rounds try only those. */
+        int search = K > kept && round % 8 == 0;
+        Index count = search || K == kept ? K : kept;
         double total = 0;
         FOR(i, n) {
-            FOR(k, K) {
+            FOR(h, count) {
+                Index k = tried[h] = count == K ? h : component.at[i * kept + h];
                 double distance = 0;
                 FOR(j, m) {
                     double z = 0;
@@ -115,21 +120,21 @@ KERNEL refine_normals(Reals(n, m) points, Reals(n) weight, Index K, Index rounds
                     FOR(l, j + 1) z += whiten[(k * m + j) * m + l] * step[l];
                     distance += z * z;
                 }
-                odds[k] = constant[k] - 0.5 * distance;
+                odds[h] = constant[k] - 0.5 * distance;
             }
-            double top = exponentiate(odds, K), whole = sum(odds, K);
+            double top = exponentiate(odds, count), whole = sum(odds, count);
             if (!(whole > 0)) return 0;
             total += weight.at[i] * (top + log(whole));
             FOR(h, kept) {
                 Index best = 0;
-                FOR(k, K) best = odds[k] > odds[best] ? k : best;
-                component.at[i * kept + h] = best, share.at[i * kept + h] = odds[best] / whole;
+                FOR(k, count) best = odds[k] > odds[best] ? k : best;
+                component.at[i * kept + h] = tried[best], share.at[i * kept + h] = odds[best] / whole;
                 odds[best] = -1;
             }
         }
         double gain = total - *logp.at;
         *logp.at = total;
-        if (gain < tolerance) break;
+        if (gain < tolerance && (K == kept || round % 8 > 1)) break;
     }
     return 0;
 }

@@ -9,6 +9,7 @@ from pymc_geode.multiscale import overlap
 from pymc_geode.multiscale.growth import PATIENCE, Branch, Grower
 
 EM_AXES = 8
+PAIR_AXES = 4  # A node's leading axes, in which to look for two clusters.
 EM_ROWS_PER_AXIS = 10  # With fewer, EM would only confirm each row where it already is.
 FEW_LEAVES = 12  # Up to this many may be clusters. More are the tiles of a curved surface.
 SPLITTING_ROUNDS = 3
@@ -41,7 +42,7 @@ def _two_clusters(grower: Grower, branch: Branch, limits: Limits) -> overlap.Sha
     points = grower.coordinates[ALL_ROWS][support.rows]
     weights = support.shares * grower.cloud.row_weight[support.rows]
     axes = np.linalg.eigh(np.atleast_2d(np.cov(points.T, aweights=weights, ddof=0)))[1]
-    return overlap.two_normals(points @ axes[:, -min(wanted, EM_AXES) :][:, ::-1], weights)
+    return overlap.two_normals(points @ axes[:, -min(wanted, PAIR_AXES) :][:, ::-1], weights)
 
 
 def _soft_pair(
@@ -65,21 +66,32 @@ def _soft_pair(
     return children, parent.mixed(children, np.logaddexp(*theirs), found.parameters)
 
 
-def prune_branch(grower: Grower, branch: Branch, limits: Limits) -> np.ndarray:
+def _prune(grower: Grower, branch: Branch, limits: Limits, most_leaves: int) -> np.ndarray:
     """Give each node no children, its own, or two soft ones, whichever predicts its rows best.
 
-    Returns those rows' log densities.
+    Soft children are tried in place of up to ``most_leaves``. Returns the rows' log densities.
     """
     options: list[tuple[list[Branch], np.ndarray]] = [([], branch.log_density(branch.own))]
     if children := branch.children:
-        below = [prune_branch(grower, child, limits) for child in children]
+        below = [_prune(grower, child, limits, most_leaves) for child in children]
         options.append((children, branch.mixed(children, branch.joined(below))))
     branch.children, logp = max(options, key=lambda option: option[1].sum())
-    if len(branch.leaves()) <= FEW_LEAVES // 2 and branch.failures < PATIENCE:
+    if len(branch.leaves()) <= most_leaves and branch.failures < PATIENCE:
         soft = _soft_pair(grower, branch, limits)
         if soft and soft[1].sum() > logp.sum():
             branch.children, logp = soft
     return logp
+
+
+def prune_tree(grower: Grower, root: Branch, n_axes: int, limits: Limits) -> np.ndarray:
+    """Drop the splits that don't pay, and return the rows' held-out log densities.
+
+    Where more than ``EM_AXES`` tell the rows apart, a soft pair only mends a cut through a cluster.
+    """
+    logp = _prune(grower, root, limits, 0)
+    if len(root.leaves()) > 2 * FEW_LEAVES:
+        return logp
+    return _prune(grower, root, limits, FEW_LEAVES // 2 if n_axes <= EM_AXES else 3)
 
 
 def _softened(grower: Grower, root: Branch, n_axes: int) -> Branch:

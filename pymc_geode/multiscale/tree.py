@@ -9,13 +9,14 @@ from pymc.util import RandomState
 from scipy import sparse
 
 from pymc_geode.columns.kinds import Kinds
+from pymc_geode.columns.reading import pilot, spaced
 from pymc_geode.density.basis import Basis
-from pymc_geode.density.crossfit import CrossFit, NoiseModel, checked_table, cross_fit_table
+from pymc_geode.density.crossfit import CrossFit, NoiseModel, checked_table, cross_fit_table, kept_columns
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.multiscale.bisection import NEIGHBOURS, bisect, nearest, neighbour_graph
 from pymc_geode.multiscale.growth import Grower, Splitter
 from pymc_geode.multiscale.nodes import Cloud, Node, Subspace
-from pymc_geode.multiscale.pruning import EM_AXES, Limits, prune_branch, settled
+from pymc_geode.multiscale.pruning import EM_AXES, Limits, prune_tree, settled
 from pymc_geode.runtime import parallel_map, progress_bars, serial_blas
 from pymc_geode.tables.inputs import Table, per_row_table, whole_number
 
@@ -24,6 +25,7 @@ MAX_LEAVES = 128  # Roughly: the smallest leaf is this fraction of the rows, or 
 MAX_NODES = 2047
 GRAPH_AXES = 100
 BORROWED_PER_AXIS = 0.5
+SKEW_ROWS, LEAST_SKEW = 2000, 0.4
 LEAST_WEIGHT = 1e-6
 
 
@@ -242,7 +244,7 @@ def _grow(
     root = grower.grow(split, patient=pruning is None)
     if pruning:
         with serial_blas():
-            logp = prune_branch(grower, root, pruning)
+            logp = prune_tree(grower, root, _telling_axes(found), pruning)
             root = settled(grower, root, _telling_axes(found), pruning)
     else:
         logp = root.by_leaves()
@@ -253,6 +255,16 @@ def _grow(
     tree.__dict__["_by_fold"] = {k: [b.subspaces[k] for b in branches] for k in scored}
     offsets = None if basis.columns is None else basis.columns.offsets
     return float(logp.sum() + (0 if offsets is None else offsets.sum())), tree
+
+
+def _skewed_within_leaves(tree: Tree) -> bool:
+    """Whether some column is still clearly skewed about its leaves' means, in a sample of cells."""
+    basis = tree.basis
+    rows, columns = spaced(basis.table.shape[0], SKEW_ROWS), kept_columns(basis.varying)
+    cells = pd.DataFrame(pilot(basis.data, rows, columns))
+    residuals = cells - cells.groupby(tree.labels()[rows]).transform("mean")
+    chance = np.sqrt(6 / np.maximum(residuals.count(), 1))
+    return bool((residuals.skew().abs() > np.maximum(4 * chance, LEAST_SKEW)).any())
 
 
 def fit_tree(
@@ -327,9 +339,10 @@ def fit_tree(
             pruning = limits if prune and paths is None else None
             return _grow(found, cloud, splitter, max_dim, pruning, noise == "adaptive")
 
-        trees = [grown(bend=True)]
         # To one normal, unequal clusters look like skew, and a curve would only bend them.
-        layer = trees[0][1].basis.columns
-        if layer is not None and layer.maps.curves is not None and kinds is None:
-            trees.append(grown(bend=False))
+        if kinds is not None or detection_limit is not None or noise != "adaptive":
+            return grown(bend=True)[1]
+        trees = [grown(bend=False)]
+        if _skewed_within_leaves(trees[0][1]):
+            trees.append(grown(bend=True))
     return max(trees, key=lambda found: found[0])[1]
