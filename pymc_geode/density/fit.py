@@ -478,12 +478,12 @@ class DensityFit(Fit):
     def _held_out(self) -> HeldOut | None:
         return self._check[0]
 
+    def _predict_pooled(self, rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        """Some rows' log densities and their gaps' mixtures, under the pooled variances."""
+        return self._log_densities(rows, self._pooled)[0], self._gap_mixtures(rows, self._pooled)
+
     @cached_property
     def _check(self) -> tuple[HeldOut | None, Widths | None]:
-        def predict(rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
-            nodes = self._pooled
-            return self._log_densities(rows, nodes)[0], self._gap_mixtures(rows, nodes)
-
         def check(predictor: Predictor) -> HeldOut | None:
             return (
                 held_out_cells(self.basis, predictor, self._joined)
@@ -491,7 +491,7 @@ class DensityFit(Fit):
                 else None
             )
 
-        return checked_with_widths(self.basis, predict, check)
+        return checked_with_widths(self.basis, self._predict_pooled, check)
 
     @cached_property
     def _signs_of_a_limit(self) -> list[str]:

@@ -89,7 +89,16 @@ class MultiscaleFit(DensityAnswers):
         return logsumexp(self._joint(rows, nodes)[1], axis=2) * (rows.entries > 0)
 
     def _gap_mixtures(self, rows: Projection, nodes: Nodes) -> Sequence[np.ndarray]:
-        _, logp, seen = self._joint(rows, nodes)
+        return self._mixtures(rows, nodes, *self._joint(rows, nodes)[1:])
+
+    def _predict_pooled(self, rows: Projection) -> tuple[np.ndarray, Sequence[np.ndarray]]:
+        _, logp, seen = self._joint(rows, self._pooled)
+        density = logsumexp(logp[0], axis=1) * (rows.entries > 0)
+        return density, self._mixtures(rows, self._pooled, logp, seen)
+
+    def _mixtures(
+        self, rows: Projection, nodes: Nodes, logp: np.ndarray, seen: Sequence[View]
+    ) -> Sequence[np.ndarray]:
         chance = softmax(logsumexp(logp, axis=0), axis=1)
         slot, likely = np.argsort(np.argsort(-chance, axis=1), axis=1), chance > NEGLIGIBLE
         weight, mean, variance = np.zeros((3, likely.sum(axis=1).max(), rows.gaps.nnz))
