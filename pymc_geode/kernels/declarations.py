@@ -168,8 +168,8 @@ class Declaration:
             for axis, formula in enumerate(slot.shape or ()):
                 arguments = f'{axis}, {self._in_c(formula)}, "{self.explain(slot)}"'
                 yield f'has_length(slots + {i}, "{slot.path}", {arguments})'
-        for size, (i, axis, extra) in self.origins.items():
-            if axis is not None and extra > 0:
+        for size, (i, along, extra) in self.origins.items():
+            if along is not None and extra > 0:
                 yield f'not_empty({self._in_c(size)}, "{self.slots[i].path}")'
         for i, slot in declared:
             if slot.rule and KINDS[slot.type] not in "iI":

@@ -96,7 +96,7 @@ def views(rows: Projection, subspaces: Sequence[Subspace], listed: np.ndarray) -
     order = np.argsort(listed, axis=None, kind="stable")
     ends = np.searchsorted(listed.ravel()[order], np.arange(len(subspaces) + 1))
     found = []
-    for t in np.flatnonzero(np.diff(ends)):
+    for t in np.flatnonzero(np.diff(ends)).tolist():
         at = np.divmod(order[ends[t] : ends[t + 1]], listed.shape[1])
         chosen = rows if len(at[0]) == len(listed) else rows.take(at[0])
         found.append(View(t, at, subspaces[t].view(chosen)))

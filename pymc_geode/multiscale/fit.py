@@ -349,7 +349,6 @@ def fit_multiscale(
     """
     check_sampling(draws, tune, chains, cores)
     if not isinstance(tree, Tree):
-        options = {"cross_fit": cross_fit, "groups": groups, "max_depth": max_depth, "paths": tree}
         tree = fit_tree(
             Y,
             max_dim,
@@ -357,7 +356,10 @@ def fit_multiscale(
             kinds=kinds,
             detection_limit=detection_limit,
             progressbar=progressbar,
-            **options,
+            cross_fit=cross_fit,
+            groups=groups,
+            max_depth=max_depth,
+            paths=tree,
         )
     elif (
         not cross_fit

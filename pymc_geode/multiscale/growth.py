@@ -120,7 +120,8 @@ class Grower:
         soft: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> Branch:
         """Fit a node to some rows, or to shares of others. It keeps a few axes to spare."""
-        support = self._support(*(soft or (rows, np.ones(len(rows)))), parent)
+        members, shares = soft or (rows, np.ones(len(rows)))
+        support = self._support(members, shares, parent)
         frame = self.coordinates[ALL_ROWS].shape[1]
         rank = min(frame, self.max_dim)
         if parent:
@@ -130,7 +131,11 @@ class Grower:
             )
         subspaces = {
             split: self.cloud.subspace(
-                points, self.allowed[split], support, parent and parent.subspaces[split], rank
+                points,
+                self.allowed[split],
+                support,
+                parent.subspaces[split] if parent else None,
+                rank,
             )
             for split, points in self.coordinates.items()
         }

@@ -58,9 +58,10 @@ class Pairs(NamedTuple):
             part._replace(exact=np.where(part.exact < 0, -1, part.exact + first))
             for part, first in zip(parts, firsts)
         ]
-        return parts[0]._replace(
+        return Pairs(
             start=starts(np.concatenate([np.diff(part.start) for part in parts])),
             detail=Statistics.join([part.detail for part in parts]),
+            nu=parts[0].nu,
             **{name: np.concatenate([getattr(part, name) for part in parts]) for name in BY_PAIR},
         )
 

@@ -1,12 +1,15 @@
 import arviz as az
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import coverage, curve, hide, low_rank
 from scipy import stats
 from scipy.special import logsumexp, ndtr
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_blobs
+from sklearn.metrics import adjusted_rand_score
 
 import pymc_geode as pmg
 from pymc_geode.multiscale import bisection, pairs
@@ -107,7 +110,7 @@ def test_intervals_hold_on_real_digits():
     )
     filled = fit.impute(rows, ci_prob=0.95)
     assert 0.93 < coverage(filled, images[1000:1400], np.isnan(rows)) < 0.97
-    assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.9
+    assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.55
 
 
 @pytest.mark.parametrize("shape", ["side by side", "crossing"])
@@ -122,6 +125,67 @@ def test_two_overlapping_clusters_in_the_plane_are_found(shape):
     fit = pmg.fit_multiscale(Y[:1000], draws=300, random_seed=0)
     assert fit.tree.n_nodes == 3
     assert fit.logpdf(Y[1000:]).mean() > logsumexp(truth, axis=1).mean() - 0.02
+
+
+def test_unequal_clusters_are_not_bent_and_skew_is():
+    rng = np.random.default_rng(0)
+    small = rng.random(800) < 0.15
+    Y = rng.standard_normal((800, 2)) + np.outer(small, [4, 0])
+    fit = pmg.fit_multiscale(Y, draws=100, random_seed=0)
+    found = fit.clusters(scale=1)
+    assert ((found == found[small].median()) == small).mean() > 0.97
+    assert fit.basis.columns is None
+    assert pmg.fit_tree(np.exp(rng.standard_normal((400, 4)))).basis.columns.maps.curves is not None
+
+
+def test_five_clusters_that_touch_get_five_leaves():
+    Y, truth = make_blobs(1500, centers=5, cluster_std=1.5, random_state=3)
+    fit = pmg.fit_multiscale(pd.DataFrame(Y, 10 * np.arange(1500)), draws=100, random_seed=0)
+    found, chance = fit.clusters(), fit.transform()
+    assert fit.tree.is_leaf.sum() == 5
+    assert adjusted_rand_score(truth, found) > 0.8
+    xr.testing.assert_equal(found.drop_vars("probability"), chance.idxmax("node").astype(int))
+    np.testing.assert_allclose(found["probability"], chance.max("node"))
+    assert set(fit.clusters(scale=1).values) == {1, 2}
+    named = [
+        {text.get_text() for text in plot.viz["plot"].values.flat[0].texts}
+        for plot in (pmg.plot_partitions(fit, scales=[9]), pmg.plot_tree(fit))
+    ]
+    assert named[0] == set(map(str, found.values)) <= named[1]
+
+
+def test_a_nodes_noise_has_the_posterior_that_its_rows_earn():
+    rng, held, widths = np.random.default_rng(0), [], []
+    for _ in range(10):
+        sd = np.repeat([1.0, 2.0], 150)[:, None]
+        Y = sd * rng.standard_normal((300, 10)) + 20 * sd
+        fit = pmg.fit_multiscale(Y, noise="isotropic", draws=200, chains=1, random_seed=0)
+        logs = np.log(fit.idata["posterior"]["sigma2"].values[0, :, 1:3] / [1, 4])
+        held += list(np.abs(logs.mean(axis=0)) < 2 * logs.std(axis=0))
+        widths += list(logs.std(axis=0))
+    assert np.mean(held) >= 0.85
+    assert np.mean(widths) == pytest.approx(np.sqrt(2 / 1500), rel=0.15)
+
+
+def test_rows_of_unequal_scale_give_heavy_tails_and_chains_that_agree():
+    rng = np.random.default_rng(0)
+    Y = low_rank(240, 150, [3, 2]) / np.sqrt(rng.chisquare(4, (240, 1)) / 4)
+    Y[120:] += 30
+    fit = pmg.fit_multiscale(Y, draws=200, random_seed=0)
+    assert 3 <= fit.basis.noise.nu < 6
+    assert az.rhat(fit.idata, var_names=["sigma2"])["sigma2"].max() < 1.03
+
+
+def test_a_shortened_likelihood_is_recorded():
+    assert "likeliest nodes" in repr(pmg.fit_multiscale(curve(400), draws=10, chains=1))
+    assert "Likelihood" not in repr(pmg.fit_multiscale(NOISE, draws=10, chains=1))
+
+
+def test_saving_keeps_soft_borders_and_neighbours(tmp_path):
+    for Y in (curve(300, 3), load_digits().data[:150]):
+        fit = pmg.fit_multiscale(Y, draws=10, chains=1)
+        fit.save(tmp_path / "fit.nc")
+        np.testing.assert_allclose(pmg.load(tmp_path / "fit.nc").logpdf(), fit.logpdf(), rtol=1e-6)
 
 
 def test_one_normal_is_not_split():

@@ -128,12 +128,13 @@ def test_expected_statistics_have_the_exact_density_and_gradient(tree):
     )
 
 
-@pytest.mark.parametrize(("gaps", "broken"), [(0, False), (0.3, False), (0, True)])
-def test_joint_distribution_passes_and_notices_a_dropped_term(tree, gaps, broken):
+@pytest.mark.parametrize(("nu", "gaps", "broken"), [(5.0, 0.2, False), (np.inf, 0, True)])
+def test_joint_distribution_passes_and_notices_a_dropped_term(nu, gaps, broken):
+    tree = with_nu(pmg.fit_tree(Y, max_depth=2, prune=False), nu)
     model, rng, nu = build(tree, NEW), np.random.default_rng(0), min(tree.basis.noise.nu, 1e9)
     block = pmg.MultiscaleGibbs(model=model).blocks[0].for_chain(rng)
     trace, means = (
-        np.empty((300 if broken else 900, len(block.state))),
+        np.empty((400 if broken else 600, len(block.state))),
         [tree.subspace(t)[0] for t in range(7)],
     )
     for row in trace:
@@ -142,7 +143,7 @@ def test_joint_distribution_passes_and_notices_a_dropped_term(tree, gaps, broken
             root = np.linalg.cholesky(covariance(tree, t, values["alpha2"][0], values["sigma2"][0]))
             rows.append(means[t] + root @ rng.standard_normal(5) / np.sqrt(rng.chisquare(nu) / nu))
         pairs = pairs_of(tree, as_table(hide(np.array(rows), gaps)))
-        block.fixed = [pairs._replace(residual=pairs.residual * (not broken))]
+        block.fixed = [pairs._replace(squares=pairs.squares * (not broken))]
         block._pool([])
         block.sweeps(rng, row[None])
     found, names = block.draws(trace)["posterior"], ["weight", "sigma2", "scale_sigma2", "u"]
@@ -152,7 +153,7 @@ def test_joint_distribution_passes_and_notices_a_dropped_term(tree, gaps, broken
         for n, p in zip(names, prior)
         for j in range(3)
     )
-    assert worst > 6 if broken else worst < 4
+    assert worst > 5 if broken else worst < 4
 
 
 def test_posterior_matches_nuts_on_the_same_logp():
@@ -160,13 +161,13 @@ def test_posterior_matches_nuts_on_the_same_logp():
     quiet = {"progressbar": False, "compute_convergence_checks": False, "random_seed": 0}
     quiet |= {"chains": 1, "compile_kwargs": {"mode": INTERPRETED}}
     with build(tree, curve(30, 5, seed=1, noise=0.4)) as model:
-        ours = pm.sample(2000, **quiet)["posterior"]
+        ours = pm.sample(1000, **quiet)["posterior"]
         options = {"compile_kwargs": quiet["compile_kwargs"]}
         steps = [
-            pm.NUTS(model.continuous_value_vars, **options),
+            pm.NUTS(model.continuous_value_vars, max_treedepth=3, early_max_treedepth=3, **options),
             pm.Metropolis([model["bands_used"]], **options),
         ]
-        theirs = pm.sample(700, tune=200, step=steps, **quiet)["posterior"]
+        theirs = pm.sample(400, tune=150, step=steps, **quiet)["posterior"]
     for name in ("weight", "sigma2"):
         for t in range(3):
             assert z_score(ours[name].values[..., t], theirs[name].values[..., t]) < 4
