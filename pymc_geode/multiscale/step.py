@@ -39,7 +39,7 @@ PRIOR_TYPES = (
     prior.BandsRV,
 )
 # Allocations mix slowly where nodes overlap, so sweeps are repeated within about this time.
-DRAW_NANOSECONDS = 3e5
+DRAW_NANOSECONDS = 1.5e5
 MAX_THIN = 8
 CONTESTED = 0.02  # Nodes overlap if more of the rows than this meet several.
 

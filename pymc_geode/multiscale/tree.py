@@ -11,7 +11,13 @@ from scipy import sparse
 from pymc_geode.columns.kinds import Kinds
 from pymc_geode.columns.reading import pilot, spaced
 from pymc_geode.density.basis import Basis
-from pymc_geode.density.crossfit import CrossFit, NoiseModel, checked_table, cross_fit_table, kept_columns
+from pymc_geode.density.crossfit import (
+    CrossFit,
+    NoiseModel,
+    checked_table,
+    cross_fit_table,
+    kept_columns,
+)
 from pymc_geode.density.statistics import ALL_ROWS, Projection, starts
 from pymc_geode.multiscale.bisection import NEIGHBOURS, bisect, nearest, neighbour_graph
 from pymc_geode.multiscale.growth import Grower, Splitter
