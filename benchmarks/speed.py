@@ -1,6 +1,6 @@
 """Time every public feature, beside a peer or a floor from the same run.
 
-    python benchmarks/speed.py [small] [usual] [large] [shapes] [headline] [million] [mixture]
+    python benchmarks/speed.py [small] [usual] [large] [shapes] [headline] [million]
 
 "First" is the first call in this process, and "warm" the best of later ones. For a machine that
 has never compiled anything, set PYTENSOR_FLAGS=base_compiledir=<an empty folder>.
@@ -169,13 +169,6 @@ def million():
     with_few_gaps("GEODE 500 x 1,000,000", Y)
 
 
-def mixture():
-    for shape in ((5000, 200), (50_000, 200), (2000, 5000), (2000, 50_000)):
-        Y = curved(*shape)
-        seconds, fit, memory = with_memory(lambda Y=Y: pmg.fit_multiscale(Y, **QUIET))
-        row(f"mixture {shape}", seconds, "", round(memory), fit.tree, fit._facts()["Sampling"])
-
-
 SUITES = {
     "headline": headline,
     "small": lambda: features((50, 1000), (200, 50), (40, 5)),
@@ -183,7 +176,6 @@ SUITES = {
     "large": lambda: features((500, 100_000), (20_000, 50), (2000, 30)),
     "shapes": shapes,
     "million": million,
-    "mixture": mixture,
 }
 
 if __name__ == "__main__":
