@@ -1,12 +1,12 @@
 """Mixed tables and detection limits, against chained regressions, forests and a Gaussian copula.
 
-    python benchmarks/columns.py [folder with proteomics.npz]
+    python benchmarks/columns.py [tables] [rubin] [cost] [--data folder with proteomics.npz]
 
 The peers miceforest and gcimpute are run if they are installed.
 """
 
 # ruff: noqa: B023  (each lambda is called at once)
-import sys
+import argparse
 from importlib.util import find_spec
 
 import numpy as np
@@ -94,7 +94,7 @@ def real_tables():
     )
 
 
-def rubin(repeats=60, m=20):
+def rubin(repeats=100, m=20):
     """Slopes of pbc's log bilirubin on a binary, an ordinal and a skewed column, each 40% hidden."""
 
     def slopes(X):
@@ -153,9 +153,13 @@ def cost():
 
 
 if __name__ == "__main__":
+    suites = {"tables": real_tables, "rubin": rubin, "cost": cost}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {list(suites)}; by default all")
+    parser.add_argument("--data")
+    arguments = parser.parse_args()
     pmg.fit_geode(hide(complete_rows("pbc"), 0.2), **QUIET).impute()  # Compiles the kernels.
-    real_tables()
-    rubin()
-    if len(sys.argv) > 1:
-        proteomics(sys.argv[1])
-    cost()
+    for name in arguments.suites or suites:
+        suites[name]()
+    if arguments.data:
+        proteomics(arguments.data)
