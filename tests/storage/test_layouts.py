@@ -1,4 +1,6 @@
 import dataclasses
+import re
+from pathlib import Path
 
 from pymc_geode.storage.layout import Many, Maybe, Record
 from pymc_geode.storage.loading import LAYOUTS
@@ -23,3 +25,12 @@ def test_every_field_of_a_saved_class_is_in_its_layout():
         else:
             fields = set(record.make._fields)
         assert fields == set(record.attributes.values()), record.make
+
+
+def test_the_manual_lists_every_item():
+    manual = (Path(__file__).parents[2] / "docs" / "format.md").read_text()
+    for kind, layout in LAYOUTS.items():
+        assert f"`{kind}`" in manual
+        for path, text in layout.state.describe(""):
+            name, shape = path.rpartition(".")[2], text.removesuffix(", optional")
+            assert re.search(rf"`{re.escape(name)}`(, `\S+`)* {re.escape(shape)}", manual), path
