@@ -32,5 +32,5 @@ def test_the_manual_lists_every_item():
     for kind, layout in LAYOUTS.items():
         assert f"`{kind}`" in manual
         for path, text in layout.state.describe(""):
-            name, shape = path.rpartition(".")[2], text.removesuffix(", optional")
+            name, shape = path.rpartition(".")[2], text.replace(", optional", "")
             assert re.search(rf"`{re.escape(name)}`(, `\S+`)* {re.escape(shape)}", manual), path
