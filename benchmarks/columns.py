@@ -62,7 +62,7 @@ def forests(Y):
 def copula(Y):
     from gcimpute.gaussian_copula import GaussianCopula
 
-    np.round = np.round  # gcimpute 0.0.4 predates NumPy 2.
+    vars(np)["round_"] = np.round  # gcimpute 0.0.4 predates NumPy 2.
     return GaussianCopula().fit_transform(Y)
 
 
