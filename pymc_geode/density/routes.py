@@ -7,13 +7,14 @@ short side is long, that matrix is never formed, and randomized passes find its 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from pymc_geode.density.eigen import OVERSAMPLING, Eigen, krylov_eigen, leading_eigen
+from pymc_geode.density.regression import subtract_product
 from pymc_geode.density.statistics import ALL_ROWS, squared_lengths
 from pymc_geode.runtime import parallel_map
 from pymc_geode.tables.blocks import Result, long_axis, over_blocks, spans
@@ -266,10 +267,11 @@ def _score_rows(
     subspaces: list[Subspace], scale: np.ndarray, block: np.ndarray, *per_row: np.ndarray
 ) -> Result:
     (wanted, design), parts = per_row, []
-    block /= scale
+    if (scale != 1).any():
+        block /= scale
     for (effects, axes), want in zip(subspaces, wanted.T):
-        rows = block[want]
-        rows -= design[want] @ effects.T
+        rows = np.ascontiguousarray(block[want])
+        subtract_product(rows, design[want], effects.T)
         parts += [squared_lengths(rows), rows @ axes]
     return [], parts
 
@@ -297,11 +299,19 @@ class Tall(Route):
     def scatter(self, split: int) -> np.ndarray:
         """(D, D): of the scaled and weighted rows about their means, as expected given the gaps."""
         (crossed, effects), data = self._regression(split), self.data
-        scatter = sum(part for fold, part in enumerate(self.sums[1:]) if fold != split)
+        scatter = self._total - (0 if split == ALL_ROWS else self.sums[1 + split])
         if data.spread is not None:
             spread = np.diag(data.spread) if data.spread.ndim == 1 else data.spread
-            scatter = scatter + np.count_nonzero(self.weights(split)) * spread
-        return scatter / np.outer(data.scale, data.scale) - effects @ crossed.T
+            scatter += np.count_nonzero(self.weights(split)) * spread
+        if (data.scale != 1).any():
+            scatter /= data.scale
+            scatter /= data.scale[:, None]
+        subtract_product(scatter, effects, crossed.T)
+        return scatter
+
+    @cached_property
+    def _total(self) -> np.ndarray:
+        return np.ascontiguousarray(reduce(np.add, self.sums[1:]))
 
     def _solve_stored(self, n_axes: int, split: int) -> Eigen:
         return leading_eigen(self.scatter(split), n_axes)

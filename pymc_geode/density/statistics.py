@@ -244,7 +244,7 @@ def estimate(statistics: Statistics) -> tuple[int, float, np.ndarray]:
     total, hidden = int(used.sum()), np.diff(statistics.start)[used].sum()
     heavy, price = np.isfinite(statistics.nu).any(), np.log(total)
     if hidden or heavy:  # A few rounds of EM will follow, on as many rows as take a moment.
-        cost = (hidden / total) ** 2 * d + 30 * d + 300
+        cost = (hidden / total) ** 2 * d + 10_000
         statistics = statistics.take(np.flatnonzero(used)[:: int(total * cost // 2e8) + 1])
         used = statistics.entries > 0
     n, entries, squares = used.sum(), statistics.entries.sum(), np.square(statistics.scores)

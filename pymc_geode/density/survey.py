@@ -44,7 +44,8 @@ def _pilot_length(table: Table) -> int:
     # Scattered gaps can hardly move the axes, so they don't call for a longer pilot.
     plain = long_axis(table.values) and missing < 1e-3
     length = max(SHORT_PILOT if plain else LONG_PILOT / (1 - missing), WHOLE_ENTRIES / short)
-    return int(max(min(length, MAX_PILOT_ENTRIES / short), LEAST_PILOT))
+    most = MAX_PILOT_ENTRIES / (1 + (missing < 1e-3)) / short
+    return int(max(min(length, most), LEAST_PILOT))
 
 
 def _replicates(pilot: Pilot) -> np.ndarray:
