@@ -11,4 +11,4 @@ cases["rate"] = np.log1p(1e5 * cases["count"] / cases["population"] * 52 / cases
 
 fit = pmg.fit_gp("year", "rate", series="state", data=cases, random_seed=0, progressbar=False)
 print(fit)
-pmg.plot_gp(fit, columns=["California", "New York", "Texas"], steps=0).savefig("measles.png")
+pmg.plot_gp(fit, columns=["Mississippi", "Nevada", "Texas"], steps=5).savefig("measles.png")

@@ -6,12 +6,14 @@ import numpy as np
 import pymc as pm
 
 from pymc_geode.gp.answers import GPFit
+from pymc_geode.gp.covariance import check_dense_size
 from pymc_geode.gp.design import Design, choose_design, seasonal_terms
 from pymc_geode.gp.inputs import Inputs, Panel
 from pymc_geode.gp.model import add_gp
 from pymc_geode.gp.model_fit import ModelFit
 from pymc_geode.gp.posterior import ModelGP
-from pymc_geode.gp.sampler import find_modes, sample_from_modes
+from pymc_geode.gp.sampler import TUNE, find_modes, sample_from_modes
+from pymc_geode.gp.space.sampler import MAX_HOURS
 from pymc_geode.runtime import require_memory
 
 
@@ -61,6 +63,21 @@ class PiecewiseFit(ModelFit):
         }
 
 
+def _check_time(design: Design, iterations: int) -> None:
+    """The dense solver factorises each piece once per loading, about ten times an iteration."""
+    if design.sites.on_a_line and "expquad" not in design.kernels[:2]:
+        return
+    sizes = np.bincount(np.zeros(len(design.x), int) if design.labels is None else design.labels)
+    check_dense_size(int(sizes.max()), "a piece")
+    operations = 10.0 * iterations * (design.loadings.shape[1] + 1) * (sizes**3.0).sum()
+    if (hours := operations / 2e10 / 3600) > MAX_HOURS:
+        raise ValueError(
+            f"The dense solver would take about {hours:,.0f} hours on {sizes.max():,} inputs, past "
+            f"the limit of {MAX_HOURS:.0f}. Leave out the kernel arguments: the default models are "
+            "linear in the inputs."
+        )
+
+
 def fit_piecewise(
     panel: Panel,
     kernels: tuple[str, str, str | None],
@@ -76,6 +93,7 @@ def fit_piecewise(
     design, (n, width) = choose_design(panel, kernels, loadings), panel.table.shape
     per_draw = 8 * (panel.table.scan.gaps.nnz + design.regressors.shape[1] * width) + 4 * n
     require_memory(3.0 * per_draw * draws * chains, "The trace", "Ask for fewer draws.")
+    _check_time(design, chains * (draws + (TUNE if tune is None else tune)))
     modes = find_modes(design, lambda design: PiecewiseFit(design).model, regimes, chains, rng)
     fit = PiecewiseFit(modes[0].design)
     fit.model = modes[0].model

@@ -184,15 +184,23 @@ class _Interrupt(BaseException):
 
 
 @contextmanager
-def _interrupts_raised() -> Iterator[None]:
+def _interrupts_raised() -> Iterator[Callable[..., None]]:
+    """Yields a callback for each draw, in case the signal came where errors are swallowed."""
+    asked = threading.Event()
+
+    def check(**_: object) -> None:
+        if asked.is_set():
+            raise _Interrupt
+
     def interrupt(*_: object) -> None:
-        raise _Interrupt
+        asked.set()
+        check()
 
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if usual := usual and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, interrupt)
     try:
-        yield
+        yield check
     except _Interrupt:
         raise KeyboardInterrupt from None
     finally:
@@ -229,7 +237,7 @@ def sample_from_modes(
             "model": mode.model,
         }
         nuts = pm.NUTS(mode.theta, potential=mass, step_scale=1.0, target_accept=0.85, **options)
-        with _interrupts_raised():
+        with _interrupts_raised() as check:
             return pm.sample(
                 draws,
                 tune=TUNE if tune is None else tune,
@@ -242,4 +250,5 @@ def sample_from_modes(
                 quiet=not progressbar,
                 compute_convergence_checks=False,
                 model=mode.model,
+                callback=check,
             )

@@ -6,11 +6,12 @@ from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import xarray as xr
 from pymc.util import RandomGenerator, get_random_generator
 from scipy.spatial import KDTree
-from scipy.special import logsumexp, ndtr
+from scipy.special import logsumexp, ndtr, ndtri
 
 from pymc_geode.gp.answers import GPFit, Latent, LeftOut
 from pymc_geode.gp.inputs import Inputs, Panel
@@ -25,6 +26,7 @@ from pymc_geode.results.calibration import HeldOut
 from pymc_geode.results.fit import evenly
 from pymc_geode.results.imputation import mixture_summary
 from pymc_geode.runtime import parallel_map, serial_blas
+from pymc_geode.tables.alignment import listed
 from pymc_geode.tables.blocks import spans
 
 TUNE = 200
@@ -32,6 +34,7 @@ MAX_PIECES = 64  # Of a given partition: each is a further weight in every compo
 PREDICTION_NANOSECONDS = 1e9  # Sets the default number of draws behind a prediction.
 BOUNDARY_NEIGHBOURS = 3
 BOUNDARY_DRAWS = 6
+WILD = 20.0  # Times an output's median error.
 
 
 class Draw(NamedTuple):
@@ -390,6 +393,23 @@ class SpaceFit(GPFit):
         for k in range(self.survey.cells):
             watched[f"the size of cell {k}"] = posterior["cell_share"].values[..., k]
         return watched
+
+    def _model_concerns(self) -> list[str]:
+        """A wild value inflates its output's noise, which makes all the others' errors look small."""
+        cells, table = self._checked_cells, self.table
+        assert cells is not None
+        size = pd.Series(np.abs(ndtri(cells.pit.clip(1e-16, 1 - 1e-16))))
+        wild = np.flatnonzero(
+            (size > 4) & (size > WILD * size.groupby(cells.columns).transform("median"))
+        )
+        if not len(wild):
+            return []
+        worst = wild[size.iloc[wild].argmax()]
+        place = f"{listed(table.columns[[cells.columns[worst]]])} at {listed(table.rows[[cells.rows[worst]]])}"
+        return [
+            f"Some values are far outside their output's noise, such as that of {place}. The spatial "
+            "model's noise is normal: make them gaps, or transform the output."
+        ]
 
     def _findings(self) -> dict[str, str]:
         survey, found = self.survey, super()._findings()

@@ -63,6 +63,9 @@ def ordered(survey: Survey) -> Survey:
 def first_survey(panel: Panel, anchors: int | None) -> Survey:
     """With no cells, and every dimension alike."""
     (offset, scale), x = panel.units, panel.inputs.x
+    # An output seen once shows no unit of its own, and takes the others'.
+    scan = panel.table.scan
+    scale = np.where(scan.count > 1, scale, np.median(scale[scan.spread > 0]))
     values, (n, width) = (panel.values - offset) / scale, panel.table.shape
     count = anchors or min(width, MAX_ANCHORS, max(n // 4, 1))
     outputs = (

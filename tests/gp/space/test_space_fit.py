@@ -118,6 +118,16 @@ def test_what_cannot_finish_is_refused_at_once():
     rng = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"50,000 sites by 60 outputs.*hours"):
         pmg.fit_gp(rng.random((50_000, 2)), rng.random((50_000, 60)))
+    with pytest.raises(ValueError, match=r"hours on 5,000 inputs"):
+        pmg.fit_gp(rng.random((5000, 2)), rng.random(5000), local_kernel="matern52")
+
+
+def test_a_wild_value_is_named_and_an_output_seen_once_stays_uncertain():
+    frame = pd.DataFrame((SMOOTH + 0.2 * NOISE)[:40], columns=["a", "b", "c"])
+    frame.loc[1:, "c"], frame.loc[7, "a"] = np.nan, -9999
+    with pytest.warns(UserWarning, match="'a' at 7"):
+        fit = pmg.fit_gp(X[:40], frame, **QUICK)
+    assert fit.impute()["sd"][1:, 2].min() > 0.05
 
 
 @pytest.mark.parametrize(
@@ -134,4 +144,4 @@ def test_ctrl_c_stops_a_fit(options, monkeypatch):
     monkeypatch.setattr(pm, "sample", interrupting(pm.sample))
     monkeypatch.setattr(space_fit, "run_chains", interrupting(space_fit.run_chains))
     with pytest.raises(KeyboardInterrupt):
-        pmg.fit_gp(X[:40], NOISE[:40], **QUICK | options | {"draws": 200_000})
+        pmg.fit_gp(X[:40], NOISE[:40], **QUICK | options | {"draws": 20_000})
