@@ -1,6 +1,7 @@
 """The GP on several input dimensions, beside one scikit-learn GP per output.
 
-Usage: python benchmarks/gp_space.py [FOLDER], where the folder may hold jura.npz.
+Usage: python benchmarks/gp_space.py [FOLDER], where the folder holds jura.npz. With --large, 5,000
+sites alone.
 """
 
 import sys
@@ -73,10 +74,12 @@ if __name__ == "__main__":
         "its RMSE",
     )
     pmg.fit_gp(*fields(10)[:2], draws=10, tune=10, **QUIET)  # Compiles.
+    if "--large" in sys.argv:
+        compare("waves", *fields(5000))
+        sys.exit()
     compare("waves", *fields(50))
     x, Y, train = fields(500)
     fit = compare("waves", x, Y, train)
-    compare("waves", *fields(5000))
     for folder in sys.argv[1:]:
         *jura, is_train = (load(folder, "jura", key) for key in ("coords_km", "Y", "is_train"))
         compare("Jura", *jura, is_train > 0)

@@ -158,7 +158,7 @@ def plot_gp(
     options = {"ci_prob": ci_prob, "columns": mask, "draws": 60}
     found, at = fit.predict(**options).isel({fit.table.dims[0]: order}), at[order]  # type: ignore[arg-type]
     ahead = fit.predict(steps=steps, regressors=regressors, **options) if steps else None  # type: ignore[arg-type]
-    count, varied = int(mask.sum()), regimes.shape[1] > 1 and regimes.mean(axis=0).max() < 0.99
+    count, varied = int(mask.sum()), regimes.shape[1] > 1 and np.ptp(regimes.argmax(axis=1)) > 0
     ratios = {"height_ratios": [1] * count + [0.5] * (1 + varied)}
     size = 9, (1.6 * (count + (1 + varied) / 2) + 0.8) / (count + 1 + varied)
     collection, axes = panels(

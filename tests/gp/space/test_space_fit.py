@@ -124,10 +124,11 @@ def test_what_cannot_finish_is_refused_at_once():
 
 def test_a_wild_value_is_named_and_an_output_seen_once_stays_uncertain():
     frame = pd.DataFrame((SMOOTH + 0.2 * NOISE)[:40], columns=["a", "b", "c"])
-    frame.loc[1:, "c"], frame.loc[7, "a"] = np.nan, -9999
+    wild, frame.loc[1:, "c"] = frame.copy(), np.nan
+    wild.loc[7, "a"] = -9999
     with pytest.warns(UserWarning, match="'a' at 7"):
-        fit = pmg.fit_gp(X[:40], frame, **QUICK)
-    assert fit.impute()["sd"][1:, 2].min() > 0.05
+        pmg.fit_gp(X[:40], wild, **QUICK)
+    assert pmg.fit_gp(X[:40], frame, **QUICK).impute()["sd"][1:, 2].min() > 0.05
 
 
 @pytest.mark.parametrize(
