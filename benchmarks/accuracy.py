@@ -1,6 +1,6 @@
 """Errors, coverage and convergence, with defaults.
 
-python benchmarks/accuracy.py DATA_FOLDER [simulated] [rows] [images] [gaps] [series] [changes] [space]
+python benchmarks/accuracy.py DATA_FOLDER [simulated] [rows] [images] [gaps] [series] [changes]
 """
 
 import json
@@ -26,7 +26,6 @@ from common import (
 from sklearn.covariance import ledoit_wolf_shrinkage
 from sklearn.datasets import load_digits
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 from sklearn.impute import IterativeImputer, KNNImputer
 
 import pymc_geode as pmg
@@ -233,25 +232,7 @@ def changes():
     row("run log F1", f1(list(likely), annotations), "PELT", f1(pelt, annotations))
 
 
-def space():
-    x, Y, train = (load(FOLDER, "jura", key) for key in ("coords_km", "Y", "is_train"))
-    train, unit = train > 0, Y.std(axis=0)
-    seconds, fit = timed(lambda: pmg.fit_gp(x[train], Y[train], **QUIET))
-    kernel = kernels.ConstantKernel() * kernels.Matern(nu=1.5) + kernels.WhiteKernel(0.3)
-    each = [
-        GaussianProcessRegressor(kernel, normalize_y=True).fit(x[train], y).predict(x[~train])
-        for y in Y[train].T
-    ]
-    ours, theirs = (
-        rmse(found, Y[~train], unit=unit)
-        for found in (fit.predict(x[~train])["mean"], np.transpose(each))
-    )
-    row("jura", ours, f"R-hat {rhat(fit)}", seconds, "one GP per metal", theirs)
-
-
 if __name__ == "__main__":
-    SUITES = {
-        suite.__name__: suite for suite in (simulated, rows, images, gaps, series, changes, space)
-    }
+    SUITES = {suite.__name__: suite for suite in (simulated, rows, images, gaps, series, changes)}
     for suite in sys.argv[2:] or SUITES:
         SUITES[suite]()
