@@ -37,13 +37,6 @@ INLINE void add_squares(Totals *totals, const double *scores, Index d, double re
     totals->residual += weight * residual;
 }
 
-/* Add a completed row of weight 1. */
-INLINE void add_row(Totals *totals, const Row *row, const double *scores, double extra) {
-    if (row->count == 0) return;
-    totals->rows += 1, totals->entries += row->count + row->r;
-    add_squares(totals, scores, row->d, completed_residual(row, scores, extra), 1);
-}
-
 /* u as the likelihood sees it: 1 past the node's dimension. */
 static void effective_u(const Node *node, double *u) {
     FOR(j, node->d) u[j] = j < node->dim ? exp(node->log_u[j]) : 1;
@@ -134,7 +127,8 @@ static void weigh_side(Side *side, const Node *node, const Totals *totals, Spect
     side->pull = node->tau_rate + fmax(pull, 1);
 }
 
-/* Jumps over several axes. Real spectra are ragged, and single steps get stuck between their peaks.
+/* Jumps over one axis or several. Real spectra are ragged, so single steps get stuck between their
+ * peaks, and with few columns no axis can come or go unless sigma2 follows.
  *
  * sigma2 moves with its estimate. A tau is the larger the nearer it is to the last axis, so the taus
  * keep their distance from that end: going up adds some before the first, from close to their
@@ -153,8 +147,8 @@ static void jump_dimension(Random rng, Node *node, const Totals *totals, double 
     Side now = {node->dim, node->sigma2, node->tau, node->shape, NAN};
     Side next = {.tau = work + 2 * d + 2, .shape = work + 3 * d + 2};
     double exact = NAN; /* Of `now`. */
-    FOR(attempt, 1 + d / 16) {
-        Index size = (Index)(2 * pow(2 + d / 8.0, uniform(rng))), up = uniform(rng) < 0.5;
+    FOR(attempt, 2 + d / 14) {
+        Index size = (Index)pow(4 + d / 4.0, uniform(rng)), up = uniform(rng) < 0.5;
         next.dim = now.dim + (up ? size : -size);
         Index low = smaller(now.dim, next.dim), high = low + size;
         if (low < 1 || high > d || totals->entries <= totals->rows * high || totals->rows <= 2)
