@@ -1,4 +1,7 @@
-"""fit_gp on one input dimension: `python benchmarks/panels.py [speed | real DATA | beijing DATA]`."""
+"""fit_gp on one input dimension.
+
+python benchmarks/panels.py [speed | targets DATA | real DATA | beijing DATA]
+"""
 
 import sys
 from pathlib import Path
@@ -54,6 +57,14 @@ def speed():
         row(f"{n:,} × {width}", seconds, memory, *(timed(call)[0] for call in calls))
 
 
+def targets(folder):
+    """One default fit of a small panel, and of each real one with its hidden runs."""
+    row("40 × 5", timed(lambda: pmg.fit_gp(*panel(40, 5), **QUIET))[0])
+    for name in SERIES:
+        Y = hide_runs(load(folder, name, "Y"))
+        row(name, timed(lambda Y=Y: pmg.fit_gp(np.arange(len(Y)), Y, **QUIET))[0])
+
+
 def real(folder):
     """Runs of a tenth are hidden in every third series. Errors are in standard deviations."""
     row("panel", "method", "seconds", "gap RMSE", "95% coverage", "concerns")
@@ -89,4 +100,4 @@ def beijing(folder):
 if __name__ == "__main__":
     pmg.fit_gp(*panel(20, 2), draws=10, tune=10, **QUIET)  # Loads the kernels.
     part, *arguments = sys.argv[1:] or ["speed"]
-    {"speed": speed, "real": real, "beijing": beijing}[part](*arguments)
+    {"speed": speed, "targets": targets, "real": real, "beijing": beijing}[part](*arguments)
