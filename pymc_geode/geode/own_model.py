@@ -133,7 +133,7 @@ class OwnMeanFit(Fit):
             name: found["mean"] + wider * (found[name] - found["mean"])
             for name in ("lower", "upper")
         }
-        return found.assign(sd=sd, **bounds)
+        return found.assign({"sd": sd} | bounds)
 
     def logpdf(self, Y_new: object) -> xr.DataArray:
         """As :meth:`GeodeFit.logpdf`, for new rows. :meth:`loo` scores the model's own."""
