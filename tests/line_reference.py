@@ -60,4 +60,4 @@ def signal_covariance(layout, given, j):
 def noise_variance(layout, given, j):
     variance = np.exp(given.log_variance[:, j])
     excess = layout.rungs[given.outliers[:, j]] * (layout.floor[j] + variance[:4].sum())
-    return layout.floor[j] + given.volatility * (variance[0] + excess)
+    return layout.floor[j] + given.volatility * variance[0] + excess

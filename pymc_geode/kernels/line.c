@@ -133,8 +133,7 @@ KERNEL line_simulate(Ints(16) seeds, Layout layout, Conditions given, RealsOut(n
             pack_normals(&streams, z, 3);
             level += p->steps[t].interval * slope + event_sd(p, t, first, JUMP) * z[0];
             slope += event_sd(p, t, first, BEND) * z[1];
-            Pack value =
-                level + pack_sqrt(v.floor + p->volatility[t] * AT(p->excess + at) * v.usual) * z[2];
+            Pack value = level + pack_sqrt(v.floor + AT(p->excess + at) * v.usual) * z[2];
             FOR(c, p->parts)
                 if (wanders(c)) value += AT(pass.paths.of[c] + at);
             put(values, t, first, value);

@@ -56,7 +56,7 @@ static void scan_outliers(Chain *chain) {
             evidence_back(p, t, record_at(chain, first, t), e);
             s->score = e->u + e->D * AT(p->spike + t * chain->width + first);
             Pack half_square = e->D > 0 ? s->score * s->score / (2 * e->D) : NOTHING;
-            Pack ratio = p->volatility[t] * s->usual * at_least(e->D, 0);
+            Pack ratio = s->usual * at_least(e->D, 0);
             s->weight[0] = pack_exp(-half_square), s->outlying = NOTHING;
             EACH(j, N_RUNGS - 1) {
                 Pack left = 1 / (1 + rungs[j + 1] * ratio);
@@ -85,7 +85,7 @@ static void scan_outliers(Chain *chain) {
                     double weights[N_RUNGS] = {0};
                     FOR(j, N_RUNGS - 1) weights[j + 1] = s->weight[j + 1][i];
                     rung = choose(chain->rng, weights, N_RUNGS);
-                    double precision = e->D[i] + 1 / (rungs[rung] * p->volatility[t] * s->usual[i]);
+                    double precision = e->D[i] + 1 / (rungs[rung] * s->usual[i]);
                     spike[i] = s->score[i] / precision +
                                random_standard_normal(chain->rng) / sqrt(precision);
                     hits += !wild;

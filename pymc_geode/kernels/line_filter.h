@@ -67,8 +67,8 @@ typedef struct {
     Layout layout;
     Index n, width, parts, m;
     Transition *steps;
-    double *volatility;   /* (n): multiplies every variance but the floor. */
-    double *log_variance; /* (parts, width) */
+    double *volatility;                           /* (n): multiplies the parts' variances. */
+    double *log_variance;                         /* (parts, width) */
     double *floor, *start_sd, *jump_sd, *bend_sd; /* (width) */
     double *residual;                             /* (n, width), NaN at gaps */
     double *excess;              /* (n, width): each entry's rung, as a variance. */
@@ -227,7 +227,7 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
             P[X_LEVEL][X_LEVEL] += jump * jump, P[X_SLOPE][X_SLOPE] += bend * bend;
         }
 
-        Pack y = AT(p->residual + at), noise = v.of[PART_NOISE], cross[X_ALL];
+        Pack y = AT(p->residual + at), noise = h * v.of[PART_NOISE], cross[X_ALL];
         if (known == KNOWN_OUTLIERS)
             y -= AT(p->spike + at);
         else
@@ -237,7 +237,7 @@ INLINE Pack filter_sized(const int m, const Processes *p, Index first, Known kno
             EACH(j, m) row[j] = j <= i ? P[i][j] : P[j][i];
             cross[i] = observe(m, waves, row);
         }
-        Pack variance = at_least(observe(m, waves, cross), 0) + (v.floor + h * noise);
+        Pack variance = at_least(observe(m, waves, cross), 0) + (v.floor + noise);
         Pack precision = y == y ? 1 / variance : NOTHING;
         Pack innovation = (y == y ? y : NOTHING) - observe(m, waves, a);
         EACH(i, m) {

@@ -94,7 +94,7 @@ INLINE void draw_paths_sized(const int m, const Processes *p, Streams *streams, 
         Pack y = AT(p->residual + at) - level, spike = NOTHING;
         if (h < largest || pack_sum(AT(p->excess + at)) > 0) {
             pack_normals(streams, z, 2);
-            spike = pack_sqrt(h * AT(p->excess + at) * v.usual) * z[0];
+            spike = pack_sqrt(AT(p->excess + at) * v.usual) * z[0];
             y -= spike + pack_sqrt(v.floor * (1 - h / largest)) * z[1];
         }
         AT(p->spike + at) = spike;
@@ -130,7 +130,7 @@ INLINE void draw_paths_sized(const int m, const Processes *p, Streams *streams, 
         w.walk += h * d * v.of[PART_LEVEL] * score[X_LEVEL];
         EACH(j, m - X_WAVES) w.x[X_WAVES + j] += h * d * v.of[PART_DRIFT] * score[X_WAVES + j];
         write_parts(m, waves_at(p, m, t), &w, h * v.of[PART_NOISE] * u, paths, at, 1);
-        AT(p->spike + at) += h * AT(p->excess + at) * v.usual * u;
+        AT(p->spike + at) += AT(p->excess + at) * v.usual * u;
         if (p->cut[t]) {
             Pack jump = event_sd(p, t, first, JUMP), bend = event_sd(p, t, first, BEND);
             AT(p->jump + at) += jump * jump * score[X_LEVEL];

@@ -172,7 +172,7 @@ static void draw_empty_rows(Chain *chain) {
         FOR_EMPTY(t, j, first, first + PACK) {
             Index at = t * p->width + j, i = j - first;
             double noise =
-                v.floor[i] + p->volatility[t] * (v.of[PART_NOISE][i] + p->excess[at] * v.usual[i]);
+                v.floor[i] + p->volatility[t] * v.of[PART_NOISE][i] + p->excess[at] * v.usual[i];
             p->residual[at] =
                 chain->records[t][i] + sqrt(noise) * random_standard_normal(chain->rng);
             chain->columns[t * chain->n_columns + j - d] += p->residual[at];

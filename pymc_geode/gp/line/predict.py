@@ -146,7 +146,7 @@ class Given:
         chance = self.outlier_chance * ~self.design.coarse[processes]
         outlying = chance if rng is None else rng.random(np.broadcast(scale, chance).shape) < chance
         excess = outlying * RUNGS[1] * self.usual[processes]
-        return self.design.layout.floor[processes] + scale * (self.noise[processes] + excess)
+        return self.design.layout.floor[processes] + scale * self.noise[processes] + excess
 
     def _extended(self, grid: Grid, rng: np.random.Generator) -> tuple[Conditions, np.ndarray]:
         """The conditions and residuals on a grid. Ahead, regimes switch as often as they have."""
@@ -207,7 +207,7 @@ class Given:
         """Each entry given the others and the shared processes, as a mixture over the rungs: its
         error (N, series), its variances (rungs, N, series), and their chances."""
         found = self.smoothed(series)
-        step = self.volatility[:, None] * self.usual[series]
+        step = np.broadcast_to(self.usual[series], found.error.shape)
         whole = found.error_variance - RUNGS[self.state.outliers[:, series]] * step
         variances = whole.clip(self.design.floor[series]) + RUNGS[:, None, None] * step
         chance = self.outlier_chance * self.design.data.may_stray[:, series]

@@ -154,7 +154,7 @@ def test_awkward_series_give_no_false_change(name):
 def test_a_jump_in_one_series_stays_out_of_those_that_share_its_wave():
     x = np.arange(100)
     Y = (
-        0.5 * noise(100, 4)
+        0.5 * noise(100, 4, seed=1)
         + np.outer(np.sin(x / 8), [2, 1, 2, 1])
         + np.outer(x >= 60, [7, 0, 0, 0])
     )
