@@ -84,12 +84,12 @@ def _supported_axes(
     """
     rows = {split: route.held_out(split) for split in _splits(route.folds)}
     weights = survey.data.weights[np.concatenate(list(rows.values()))]
-    n, width = np.count_nonzero(weights), (survey.data.table.scan.spread > 0).sum()
+    n, width = int((weights > 0).sum()), (survey.data.table.scan.spread > 0).sum()
     n_axes = min(max(12, 2 * survey.rank + 5), most)
     while True:
         eigen = route.solve([ALL_ROWS, *rows], n_axes)
         lengths, scores = map(np.concatenate, zip(*route.scores(eigen, rows).values()))
-        above = np.count_nonzero(eigen[ALL_ROWS][0] >= n * survey.level)
+        above = int((eigen[ALL_ROWS][0] >= n * survey.level).sum())
         most = most if above == n_axes else min(most, above + 1)
         squares = weights @ np.square(scores[:, :most])
         best, _ = best_dimension(squares, weights @ lengths, n, n * width, price)
@@ -271,10 +271,11 @@ def cross_fit_table(
     scan = table.scan
     known = Covariates.read(covariates, table, np.diff(scan.gaps.indptr) < table.shape[1])
     survey, folds, units = _surveyed(table, known.design, groups, adaptive, few_folds=bool(frame))
-    shared, eigen, supported = survey.route(folds), {}, 0
+    shared, supported = survey.route(folds), 0
+    eigen: dict[int, Eigen] = {}
     varying, used_folds = scan.spread > 0, folds if cross_fit else np.minimum(folds, 0)
     possible = _most_axes(table, used_folds, 1 + len(known))
-    n_axes = limit = max(1, min(possible, varying.sum() - 1))
+    n_axes = limit = max(1, min(possible, int(varying.sum()) - 1))
     if max_dim is None or frame:  # In sample, every axis would seem to help.
         affordable, price = _affordable_axes(table, folds), axis_price(units[folds >= 0])
         most = min(limit, affordable, _most_axes(table, folds, 1 + len(known)))
@@ -287,14 +288,16 @@ def cross_fit_table(
     if not cross_fit:
         shared = survey.route(used_folds, replace(survey.data, sums=shared.sums))
 
-    held_out, coordinates, solutions, every = [], {}, {}, np.arange(len(folds))
+    held_out: list[Projection] = []
+    coordinates: dict[int, np.ndarray] = {}
+    solutions: dict[int, Eigen] = {}
     for route, solution in _solved(survey, shared, eigen, n_axes):
         parts, subspace = _held_out(survey, route, solution)
         held_out, solutions = held_out + parts, solutions | solution
         if subspace is not None:
             whole = subspace
         if frame:
-            found = route.scores(solution, dict.fromkeys(solution, every))
+            found = route.scores(solution, dict.fromkeys(solution, np.arange(len(folds))))
             coordinates |= {split: rows.scores for split, rows in found.items()}
     scale, axes = survey.noise.scale, np.ascontiguousarray(whole.axes)
     if cross_fit and len(empty := np.flatnonzero(folds < 0)):

@@ -441,8 +441,8 @@ class DensityFit(Fit):
                 self.basis.covariates.of_new_rows(covariates, Side(n)) @ self.basis.effects[at].T
             )
         if (layer := self.basis.columns) is not None:
-            basis, (_, sigma2, u) = self.basis, self.basis.estimates
-            variance = sigma2 * (1 + np.square(basis.axes[at]) @ (1 / u - 1)) / (1 - 2 / nu)
+            basis, (_, noise, u) = self.basis, self.basis.estimates
+            variance = noise * (1 + np.square(basis.axes[at]) @ (1 / u - 1)) / (1 - 2 / nu)
             moments = np.stack([basis.mean[at], basis.noise.scale[at] * np.sqrt(variance)])
             values = layer.maps.from_latent(values, chosen, moments)
         return labelled(xr.DataArray(values, dims=table.dims), {table.dims[1]: table.columns[at]})

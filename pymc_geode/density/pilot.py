@@ -193,12 +193,12 @@ class Pilot:
         fixed = np.linalg.qr(self.design * np.sqrt(self.weights)[:, None])[0]
         effects = fixed.T @ matrix
         subtract_product(matrix, fixed, effects)
-        rows, columns = n / self.copies - fixed.shape[1], np.count_nonzero(self.variance)
+        rows, columns = n / self.copies - fixed.shape[1], int(np.count_nonzero(self.variance))
         most = min(most, self.max_rank, most_factors(rows, columns))
         left, squares, right = leading_singular(matrix, max(1, min(wanted, most)))
         rank = min(most, clear_of_noise(squares / self.copies, rows, columns))
-        parts = (np.ascontiguousarray(part[..., :rank]) for part in (left, squares, right))
-        factors = Factors(fixed, *parts, self.copies)
+        left, right = left[:, :rank].copy(), right[:, :rank].copy()
+        factors = Factors(fixed, left, squares[:rank], right, self.copies)
         if rank and self.gaps.any():
             factors = factors.rescored(np.where(self.gaps, np.nan, matrix))
         return factors

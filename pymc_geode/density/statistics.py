@@ -138,7 +138,7 @@ class Projection:
         gaps = sparse.csr_array(
             (np.ones(len(indices), bool), indices, indptr), (len(indptr) - 1, first[-1])
         )
-        return replace(parts[0], gaps=gaps, **joined)
+        return Projection(fold=parts[0].fold, nu=parts[0].nu, gaps=gaps, **joined)
 
     def leading(self, n_axes: int) -> "Projection":
         """On the first axes alone."""

@@ -167,7 +167,7 @@ def _refined(
     Returns the noise variances, their degrees of freedom, and the factors' squares.
     """
     fixed, variance = pilot.design.shape[1], np.maximum(scatter.diagonal(), 0) / n
-    variance, width = variance * (counts > 1), np.count_nonzero(counts > 1)
+    variance, width = variance * (counts > 1), int((counts > 1).sum())
     noise, rank = (
         np.where((pilot.variance > 0) | (variance == 0), pilot.noise, variance),
         pilot.factors.rank,
@@ -179,7 +179,7 @@ def _refined(
         standard = scatter / np.sqrt(noise) / np.sqrt(noise)[:, None]
         squares, axes = leading_eigen(standard, max(1, min(rank + rank // 2 + 8, most)))
         before, rank = rank, min(most, clear_of_noise(squares, n - fixed, width))
-        kept = 1 / (1 + sum(noise_shares(squares[:rank], n, width)))
+        kept = 1 / (1 + np.add(*noise_shares(squares[:rank], n, width)))
         shares = np.square(axes[:, :rank])
         residual = np.maximum(
             standard.diagonal() - shares @ (squares[:rank] * kept * (2 - kept)), 0

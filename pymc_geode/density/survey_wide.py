@@ -140,7 +140,7 @@ class Scores:
     def gram(self, found: Columns, scale: np.ndarray, dtype: type) -> list[np.ndarray]:
         """The products of the scaled residuals and coefficients, with themselves and each other."""
         coefficients = found.fit.coefficients / scale
-        residual = np.empty(found.residual.shape, dtype)
+        residual: np.ndarray = np.empty(found.residual.shape, dtype)
         np.multiply(found.residual, 1 / scale, out=residual, casting="same_kind")
         mixed = coefficients.astype(dtype) @ residual.T
         return [

@@ -75,7 +75,7 @@ def lopsided_columns(values: np.ndarray) -> np.ndarray:
     unit = np.where(greatest > least, greatest - least, 1)
     centred = (values - total / np.maximum(count, 1)) / unit
     powers = kernels.density.column_powers(centred, np.ones(len(values)))
-    return np.flatnonzero(kurtosis(*powers, count) > USUAL_KURTOSIS)
+    return np.flatnonzero(kurtosis(powers.second, powers.fourth, count) > USUAL_KURTOSIS)
 
 
 @dataclass(frozen=True)

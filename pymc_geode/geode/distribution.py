@@ -140,7 +140,7 @@ def symbolic_statistics(basis: Basis, value: TensorVariable, mean: TensorVariabl
     deviation = (rows - pt.broadcast_to(mean, value.shape).reshape(rows.shape)) / basis.noise.scale
     if table is not None:
         source = basis.training_rows(table)
-        found, trained = basis.statistics(table, any_covariates=True), (source >= 0).any()
+        found, trained = basis.statistics(table, any_covariates=True), bool((source >= 0).any())
         if table.scan.gaps.nnz:
             deviation = pt.where(table.scan.gaps.toarray(), 0.0, deviation)
     else:

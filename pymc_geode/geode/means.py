@@ -39,7 +39,7 @@ def row_design(
         directions, sizes, _ = np.linalg.svd(sketch, full_matrices=False)
         previous, rank = (
             rank,
-            np.count_nonzero(sizes > max(1e-6 * sizes[0], 1e-12 * means.size**0.5)),
+            int((sizes > max(1e-6 * sizes[0], 1e-12 * means.size**0.5)).sum()),
         )
         if rank == previous:
             return directions[:, :rank] if rank else None

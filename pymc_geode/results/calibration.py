@@ -49,7 +49,9 @@ def calibration_table(cells: HeldOut, ci_prob: float) -> pd.DataFrame:
 
 
 def _surely_below(hits: np.ndarray, counts: np.ndarray, least: float) -> np.ndarray:
-    return bdtr(hits, counts.astype(int), least) < FALSE_ALARMS / max(np.count_nonzero(counts), 1)
+    return bdtr(hits, counts.astype(int), least) < FALSE_ALARMS / max(
+        int(np.count_nonzero(counts)), 1
+    )
 
 
 def describe_calibration(cells: HeldOut) -> str:
