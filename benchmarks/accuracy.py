@@ -1,6 +1,6 @@
 """Errors, coverage and convergence, with defaults.
 
-python benchmarks/accuracy.py DATA_FOLDER [simulated] [rows] [images] [gaps] [series] [changes]
+python benchmarks/accuracy.py DATA_FOLDER [simulated] [rows] [images] [gaps] [changes]
 """
 
 import json
@@ -8,15 +8,12 @@ import sys
 
 import arviz as az
 import numpy as np
-import pandas as pd
 import ruptures
 from common import (
     QUIET,
-    SERIES,
     coverage,
     factors,
     hide,
-    hide_runs,
     load,
     rmse,
     row,
@@ -162,43 +159,6 @@ def gaps():
         )
 
 
-def series():
-    row(
-        "data",
-        "RMSE",
-        "coverage",
-        "R-hat",
-        "seconds",
-        "interpolation",
-        "KNNImputer",
-        "IterativeImputer",
-    )
-    for name in SERIES:
-        truth = load(FOLDER, name, "Y")
-        Y = hide_runs(truth)
-        seconds, fit = timed(lambda Y=Y: pmg.fit_gp(np.arange(len(Y)), Y, **QUIET))
-        filled, line = fit.impute(ci_prob=0.95), pd.DataFrame(Y).interpolate(limit_direction="both")
-        errors = [
-            rmse(f, truth, np.isnan(Y), truth.std(axis=0))
-            for f in (filled["mean"], line, *peers(Y))
-        ]
-        row(name, errors[0], coverage(filled, truth, np.isnan(Y)), rhat(fit), seconds, *errors[1:])
-    row("crime forecast", "RMSE", "coverage", "seasonal naive", "last year's mean")
-    Y = load(FOLDER, "dc_crime_monthly", "Y")
-    for n in (24, 48):
-        found = pmg.fit_gp(np.arange(n), Y[:n], period=12, **QUIET).predict(
-            np.arange(n, n + 12), ci_prob=0.95
-        )
-        truth, last = Y[n : n + 12], Y[n - 12 : n]
-        row(
-            2017 + n // 12,
-            rmse(found["mean"], truth),
-            coverage(found, truth, ...),
-            rmse(last, truth),
-            rmse(last.mean(axis=0), truth),
-        )
-
-
 def f1(found, annotations, margin=5):
     """Precision against all annotators together, and mean recall. The start counts as a change."""
 
@@ -233,6 +193,6 @@ def changes():
 
 
 if __name__ == "__main__":
-    SUITES = {suite.__name__: suite for suite in (simulated, rows, images, gaps, series, changes)}
+    SUITES = {suite.__name__: suite for suite in (simulated, rows, images, gaps, changes)}
     for suite in sys.argv[2:] or SUITES:
         SUITES[suite]()

@@ -26,6 +26,7 @@ from pymc_geode.runtime import serial_blas
 from pymc_geode.tables.alignment import listed
 
 TUNE = 200
+SWEEPS_PER_ANCHOR = 100
 MAX_PIECES = 64  # Of a given partition: each is a further weight in every component.
 BOUNDARY_NEIGHBOURS = 3
 WILD = 20.0  # Times an output's median error.
@@ -260,4 +261,7 @@ def fit_space(
     check_size(n, width, inputs.x.shape[1], terms, tune + draws, chains)
     with serial_blas():
         settled = pilot(first_survey(panel, anchors), rng)
+    if settled.repeats > 1:  # Where components trade parts slowly, few draws are spaced further.
+        wanted = -(-SWEEPS_PER_ANCHOR * settled.survey.anchors // max(draws, TUNE))
+        settled.repeats = max(settled.repeats, wanted)
     return _sampled([settled.scattered(own) for own in rng.spawn(chains)], tune, draws, cores)
