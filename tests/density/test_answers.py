@@ -115,8 +115,9 @@ def test_large_sparse_results_are_computed_on_demand(monkeypatch):
 
 def test_denoising_fills_gaps_as_imputation_does_and_removes_noise(fit, mixture):
     new = hide(HEAVY.values[500:550], 0.3)
-    gaps, filled = np.isnan(new), fit.impute(new)["mean"].values
-    np.testing.assert_allclose(fit.denoise(new).values[gaps], filled[gaps], atol=0.03)
+    gaps, filled = np.isnan(new), fit.impute(new)
+    apart = abs(fit.denoise(new) - filled["mean"]).values[gaps] / filled["sd"].values[gaps]
+    assert apart.max() < 0.05  # It pools the posterior draws, over which `impute` averages.
     error = mixture.denoise(curve(300, seed=1)) - curve(300, seed=1, noise=0)
     assert error.std() < 0.6 * 0.05
 
