@@ -143,9 +143,9 @@ class Maps:
         if self.heaped is not None:
             moved |= np.minimum(mean - floor, ceiling - mean) < NODES.max() * sd
         elif np.isfinite(support.ceiling).any():
-            room = (found[0] - support.floor[at]) * (ceiling - found[0] + 1e-300)
             two = support.kind[at] == Kind.BINARY
-            found[1] = np.where(two, np.sqrt(np.abs(room)), sd)
+            room = (found[0] - support.floor[at])[two] * (ceiling - found[0])[two]
+            found[1, two] = np.sqrt(np.abs(room))
         places = np.flatnonzero(moved)
         for span in spans(len(places), 2**14):
             own = places[span]

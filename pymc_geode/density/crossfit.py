@@ -84,7 +84,7 @@ def _supported_axes(
     """
     rows = {split: route.held_out(split) for split in _splits(route.folds)}
     weights = survey.data.weights[np.concatenate(list(rows.values()))]
-    n, width = int((weights > 0).sum()), (survey.data.table.scan.spread > 0).sum()
+    n, width = int((weights > 0).sum()), int((survey.data.table.scan.spread > 0).sum())
     n_axes = min(max(12, 2 * survey.rank + 5), most)
     while True:
         eigen = route.solve([ALL_ROWS, *rows], n_axes)

@@ -78,13 +78,19 @@ def geometric_mean(values: np.ndarray) -> float:
 
 
 def relative_scales(
-    variance: np.ndarray, dof: np.ndarray, leverage: np.ndarray, varying: np.ndarray
+    variance: np.ndarray,
+    dof: np.ndarray,
+    leverage: np.ndarray,
+    varying: np.ndarray,
+    rounding: float,
 ) -> tuple[np.ndarray, float]:
     """Scales of geometric mean 1 over the varying columns, and the variance that 1 stands for.
 
-    A column that never varied is given the others' typical noise.
+    No noise is below that of ``rounding``. A column that never varied has just that, or if it is 0,
+    the others' typical noise.
     """
-    variance = np.where(varying, variance, geometric_mean(variance[varying]))
+    constant = rounding or geometric_mean(variance[varying])
+    variance = np.where(varying, np.maximum(variance, rounding), constant)
     variance = predictive_variance(variance, dof, leverage)
     unit = geometric_mean(variance[varying])
     scale = np.sqrt(variance / unit)

@@ -163,6 +163,7 @@ class Pilot:
     adaptive: bool
     kurtosis: np.ndarray  # (c,)
     sparseness: np.ndarray  # (c,)
+    rounding: float  # The least noise variance that whole numbers can show, or 0 for others.
     copies: float
     max_rank: int
     filled: np.ndarray
@@ -302,6 +303,13 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return mean
 
 
+def _rounding_variance(values: np.ndarray, variance: np.ndarray) -> float:
+    """Sheppard's 1 / 12 for whole numbers, unless that is much of a usual column's variance."""
+    if not variance.any() or (values[:64] % 1 > 0).any() or (values % 1 > 0).any():
+        return 0.0
+    return float(min(1 / 12, LEAST_OWN_NOISE * np.median(variance[variance > 0])))
+
+
 def _start(
     values: np.ndarray, tame: np.ndarray, design: np.ndarray, adaptive: bool, **settings: object
 ) -> Pilot:
@@ -322,6 +330,7 @@ def _start(
     filled = np.nan_to_num(centred) if counts.min() < len(values) - 1 else centred
     known = {
         "kurtosis": spikes,
+        "rounding": _rounding_variance(values, variance),
         "sparseness": sparseness(values, spikes),
         "filled": filled,
         "noise": noise,

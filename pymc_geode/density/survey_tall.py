@@ -232,7 +232,7 @@ class TallSurvey(Survey):
             squares = pilot.factors.squares * n / len(pilot.values)
         precisions = n * noise_shares(squares, n, len(counts))[1]
         leverage = _leverage(scan.count / pilot.copies, design.shape[1], precisions)
-        scale, _ = relative_scales(variance, dof, leverage, scan.spread > 0)
+        scale, _ = relative_scales(variance, dof, leverage, scan.spread > 0, pilot.rounding)
         level = geometric_mean(variance[scan.spread > 0])
         data = replace(data, scale=scale, sums=route.sums)
         return cls(data, Noise(scale, np.inf, dof, reach), wild, level, sample, model)

@@ -55,13 +55,23 @@ class Scores:
     pool: Pool
     tails: Tails
     copies: float
+    rounding: float
 
     @classmethod
     def of(cls, pilot: Pilot, fitted: np.ndarray, width: int) -> "Scores":
         """For a table of so many columns."""
         pool = replace(pilot.column_pool, apart=pilot.column_pool.apart and 1 / (width + 1))
         ridge = pilot.factors.of_columns
-        return cls(fitted, pilot.weights, ridge, pilot.wild_rows, pool, pilot.tails, pilot.copies)
+        return cls(
+            fitted,
+            pilot.weights,
+            ridge,
+            pilot.wild_rows,
+            pool,
+            pilot.tails,
+            pilot.copies,
+            pilot.rounding,
+        )
 
     def rows(self, block: np.ndarray) -> np.ndarray:
         """The pilot's rows of a block."""
@@ -125,6 +135,7 @@ class Scores:
         squares = np.maximum(found.squares / self.copies, LEAST_NOISE * found.variance * dof)
         variance, dof = self.pool.posterior(squares * shown, dof * shown**2 * (found.variance > 0))
         least = found.variance * found.sparseness / np.maximum(found.fit.observed / self.copies, 1)
+        least = np.maximum(least, self.rounding)
         return np.maximum(variance, least), dof, least
 
     def leave_rows_out(
@@ -244,7 +255,7 @@ class WideSurvey(Survey):
         )
         (with_row, without_row, log_share), *products = sums
         fills, offset, variance, dof, leverage, reach, *wild = parts
-        scale, unit = relative_scales(variance, dof, leverage, scan.spread > 0)
+        scale, unit = relative_scales(variance, dof, leverage, scan.spread > 0, pilot.rounding)
         inflation[usable] = np.divide(
             without_row, with_row, where=with_row > 0, out=inflation[usable]
         )
