@@ -1,4 +1,7 @@
-"""Factors, outliers, denoising and saved files; `sparse` fits a 20,000 x 20,000 sparse matrix."""
+"""Factors, outliers, denoising and saved files; `quick` stops at the usual size.
+
+`sparse` fits a 20,000 x 20,000 sparse matrix instead, which takes minutes.
+"""
 
 import resource
 import sys
@@ -14,7 +17,7 @@ from sklearn.ensemble import IsolationForest
 import pymc_geode as pmg
 from pymc_geode.sklearn import GeodeFactors
 
-SHAPES = (100, 500), (500, 10_000), (500, 100_000), (5000, 50), (50_000, 50)
+SHAPES = (100, 500), (5000, 50), (500, 10_000), (50_000, 50), (500, 100_000)
 
 
 def answers(Y, path):
@@ -36,14 +39,14 @@ def answers(Y, path):
     return seconds, *(timed(call)[0] for call in calls), best(Y.copy, 0.1)
 
 
-def methods():
+def methods(shapes):
     names = "fit_geode", "factors", "outliers", "outliers, 100 rows half hidden", "denoise"
     names += "covariance", "save", "load", "GeodeFactors", "FactorAnalysis", "IsolationForest"
     row("seconds", *names, "a copy")
     row(*["---"] * (len(names) + 2))
     with tempfile.TemporaryDirectory() as folder:
         answers(factors(50, 20), Path(folder) / "fit.nc")
-        for n, width in SHAPES:
+        for n, width in shapes:
             row(f"{n:,} x {width:,}", *answers(factors(n, width), Path(folder) / "fit.nc"))
 
 
@@ -75,4 +78,7 @@ def large_sparse():
 
 
 if __name__ == "__main__":
-    large_sparse() if sys.argv[1:] == ["sparse"] else methods()
+    if "sparse" in sys.argv:
+        large_sparse()
+    else:
+        methods(SHAPES[:3] if "quick" in sys.argv else SHAPES)

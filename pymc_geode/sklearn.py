@@ -3,6 +3,7 @@
 Each estimator keeps the whole fit as ``posterior_``, for intervals, plots and checks.
 """
 
+from collections.abc import Callable
 from typing import Literal, Self
 
 import numpy as np
@@ -27,7 +28,10 @@ from pymc_geode.tables.inputs import whole_number
 
 __all__ = ["GeodeFactors", "GeodeImputer", "GeodeOutlierDetector"]
 
-MODELS = {"geode": fit_geode, "multiscale": fit_multiscale}
+MODELS: dict[str, Callable[..., DensityAnswers]] = {
+    "geode": fit_geode,
+    "multiscale": fit_multiscale,
+}
 
 type Model = Literal["geode", "multiscale"]
 type Seed = int | np.random.RandomState | None
