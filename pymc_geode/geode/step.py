@@ -9,6 +9,8 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pymc_geode import kernels
+from pymc_geode.density.conjugacy import intact_priors
+from pymc_geode.density.priors import DimensionRV, NoiseVarianceRV
 from pymc_geode.density.statistics import Statistics
 from pymc_geode.geode import prior
 from pymc_geode.geode.distribution import GeodeRV, statistics_of
@@ -16,7 +18,6 @@ from pymc_geode.modelling.graphs import (
     PointFunction,
     constant_parameters,
     dependents,
-    has_default_transform,
     parameters,
     parents,
     unwrapped,
@@ -24,7 +25,7 @@ from pymc_geode.modelling.graphs import (
 )
 from pymc_geode.modelling.steps import ChainBlock, Gibbs, assigned_by_pymc
 
-PRIOR_TYPES = (prior.NoiseVarianceRV, prior.DimensionRV, prior.ShrinkageRV, prior.DepthRV)
+PRIOR_TYPES = (NoiseVarianceRV, DimensionRV, prior.ShrinkageRV, prior.DepthRV)
 # When redrawing every row's gaps and weight would take longer than this, a sweep redraws a share.
 REDRAW_NANOSECONDS = 1e5
 MIN_SHARE = 0.15
@@ -136,25 +137,6 @@ class GeodeBlock(ChainBlock):
         ratio = prior.signal_ratio(tau, depth, dim, np)
         values = sigma2, dim, tau, depth, sigma2[..., None] * ratio, 1 / (1 + ratio)
         return {"posterior": dict(zip(self.recorded, values))}
-
-
-def intact_priors(
-    model: pm.Model, free: Sequence[Variable], marker: type, types: Sequence[type]
-) -> list[tuple[Variable, list[Variable]]]:
-    """Each ``marker`` node's output and inputs, if those are still our untouched free variables."""
-    found = {}
-    for output in map(unwrapped, model.deterministics):
-        if output.owner and isinstance(output.owner.op, marker):
-            variables = [unwrapped(variable) for variable in output.owner.inputs]
-            if all(
-                rv in free
-                and isinstance(rv.owner.op, kind)
-                and has_default_transform(model, rv)
-                and parents(model, rv.owner.inputs) <= set(variables)
-                for rv, kind in zip(variables, types, strict=True)
-            ):
-                found[output.owner] = output, variables
-    return list(found.values())
 
 
 @assigned_by_pymc

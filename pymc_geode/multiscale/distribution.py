@@ -12,8 +12,7 @@ from pytensor.tensor import TensorLike
 from pytensor.tensor.variable import TensorVariable
 
 from pymc_geode import kernels
-from pymc_geode.density.statistics import ROUNDING, Statistics
-from pymc_geode.geode.distribution import (
+from pymc_geode.density.graphs import (
     as_observed,
     as_rows,
     check_columns,
@@ -21,6 +20,7 @@ from pymc_geode.geode.distribution import (
     shaped_like,
     training_source,
 )
+from pymc_geode.density.statistics import ROUNDING, Statistics
 from pymc_geode.modelling.graphs import FittedRV, observed_table, uncopied, with_length
 from pymc_geode.modelling.latent import latent_value, possible_values
 from pymc_geode.modelling.observing import observed_through

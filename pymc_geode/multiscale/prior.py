@@ -9,7 +9,7 @@ from pymc.distributions import transforms
 from pytensor.compile.builders import OpFromGraph
 from scipy.special import logsumexp
 
-from pymc_geode.geode import prior
+from pymc_geode.density import priors
 from pymc_geode.modelling.graphs import DrawnRV, add_dimension, register, set_default_transform
 from pymc_geode.multiscale.pairs import training
 from pymc_geode.multiscale.tree import Tree
@@ -66,26 +66,26 @@ class BoundedGamma(pm.Continuous):
 
 class NodeNoiseRV(DrawnRV):
     extended_signature = "[rng],[size],(),(),()->[rng],()"
-    draw = prior.NoiseVarianceRV.draw
+    draw = priors.NoiseVarianceRV.draw
 
 
 class NodeNoise(pm.Continuous):
     """As ``NoiseVariance``, for the mixture's step."""
 
     rv_type, rv_op = NodeNoiseRV, NodeNoiseRV.rv_op
-    support_point, logp = prior.NoiseVariance.support_point, prior.NoiseVariance.logp
+    support_point, logp = priors.NoiseVariance.support_point, priors.NoiseVariance.logp
 
 
 class BandsRV(DrawnRV):
     extended_signature = "[rng],[size],(k),()->[rng],()"
-    draw = prior.DimensionRV.draw
+    draw = priors.DimensionRV.draw
 
 
 class Bands(pm.Discrete):
     """As ``Dimension``, for the mixture's step."""
 
     rv_type, rv_op = BandsRV, BandsRV.rv_op
-    support_point, logp = prior.Dimension.support_point, prior.Dimension.logp
+    support_point, logp = priors.Dimension.support_point, priors.Dimension.logp
 
 
 set_default_transform(StickRV, transforms.logodds)

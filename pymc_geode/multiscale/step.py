@@ -10,9 +10,9 @@ from pytensor.graph.basic import Variable
 from scipy.special import expit, logit
 
 from pymc_geode import kernels
+from pymc_geode.density.conjugacy import intact_priors
+from pymc_geode.density.graphs import check_columns
 from pymc_geode.density.statistics import starts
-from pymc_geode.geode.distribution import check_columns
-from pymc_geode.geode.step import intact_priors
 from pymc_geode.modelling.graphs import (
     PointFunction,
     constant_parameters,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy import integrate, sparse, stats
 
 from pymc_geode import kernels
+from pymc_geode.density.graphs import RowHashes, RowLogp
 from pymc_geode.density.statistics import Statistics
-from pymc_geode.geode.distribution import RowHashes, RowLogp
 
 
 def test_kernels_are_compiled_code():
