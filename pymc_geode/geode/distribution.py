@@ -1,6 +1,6 @@
 """The ``Geode`` distribution."""
 
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,6 @@ class Corrections(NamedTuple):
     sign: np.ndarray
 
     @classmethod
-    @lru_cache(maxsize=1)
     def of(cls, basis: Basis) -> "Corrections":
         """Reads the training table once."""
         full, own = basis.project(basis.table, aside=True), basis.training_statistics
