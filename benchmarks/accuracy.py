@@ -21,7 +21,6 @@ from common import (
     timed,
 )
 from sklearn.covariance import ledoit_wolf_shrinkage
-from sklearn.datasets import load_digits
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer, KNNImputer
 
@@ -35,7 +34,7 @@ def rhat(fit):
 
 
 def ledoit_wolf(train, test, gappy):
-    """Its error and log density, through the low-rank form of its covariance."""
+    """Its error with fills clipped to the training range, and its log density, through the low-rank form of its covariance."""
     mean, shrinkage = train.mean(axis=0), ledoit_wolf_shrinkage(train)
     _, roots, axes = np.linalg.svd(train - mean, full_matrices=False)
     W, noise = (
@@ -44,9 +43,8 @@ def ledoit_wolf(train, test, gappy):
     )
     gram, errors, rows = W.T @ W + noise * np.eye(len(roots)), [], test - mean
     for y, gap in zip(rows, np.isnan(gappy)):
-        errors.extend(
-            W[gap] @ np.linalg.solve(gram - W[gap].T @ W[gap], W[~gap].T @ y[~gap]) - y[gap]
-        )
+        fill = W[gap] @ np.linalg.solve(gram - W[gap].T @ W[gap], W[~gap].T @ y[~gap])
+        errors.extend((mean[gap] + fill).clip(train.min(), train.max()) - (mean + y)[gap])
     quadratic = (
         ((rows**2).sum() - (rows @ W * np.linalg.solve(gram, (rows @ W).T).T).sum())
         / noise
@@ -94,11 +92,22 @@ def simulated():
 
 
 def rows():
-    row("data", "dimension", "error", "log density", "coverage")
-    for name, n in {"nci60": 48, "golub": 28, "gasoline": 45}.items():
+    """Coverage by fifths of the columns' spread, and by quarters of the rows' log density."""
+    row("data", "noise", "least coverage", "greatest", "log density", "interval score")
+    for name, n in {"nci60": 48, "golub": 28, "gasoline": 45, "frey_faces": 1000}.items():
         train, *test = split_rows(load(FOLDER, name, "X"), n)
-        fit = pmg.fit_geode(train, **QUIET)
-        row(name, fit.intrinsic_dim, *score(fit, *test)[1])
+        test, gappy = (part[:300] for part in test)
+        for noise in ("adaptive", "isotropic"):
+            fit, gaps = pmg.fit_geode(train, noise=noise, **QUIET), np.isnan(gappy)
+            filled = fit.impute(gappy, ci_prob=0.95)
+            fifth = pd.qcut(train.std(axis=0), 5, labels=False)
+            quarter = pd.qcut(fit.logpdf(gappy).values / (~gaps).sum(axis=1), 4, labels=False)
+            groups = [fifth == k for k in range(5)] + [quarter[:, None] == k for k in range(4)]
+            covered = [coverage(filled, test, gaps & group) for group in groups]
+            lower, upper = filled["lower"].values, filled["upper"].values
+            missed = np.maximum(lower - test, 0) + np.maximum(test - upper, 0)
+            width = (upper - lower + 40 * missed)[gaps].mean()
+            row(name, noise, min(covered), max(covered), float(fit.logpdf(test).mean()), width)
 
 
 def images():
@@ -113,23 +122,12 @@ def images():
         "Ledoit-Wolf error",
         "density",
     )
-    for name, n in {
-        "frey_faces": 1000,
-        "coil20": 1000,
-        "olivetti_faces": 300,
-        "digits": 1000,
-    }.items():
-        train, test, gappy = split_rows(
-            load_digits().data if name == "digits" else load(FOLDER, name, "X"), n
-        )
+    for name, n in {"frey_faces": 1000, "coil20": 1000, "usps": 2000}.items():
+        train, *test = split_rows(load(FOLDER, name, "X"), n)
+        test, gappy = (part[:300] for part in test)
         seconds, fit = timed(lambda train=train: pmg.fit_multiscale(train, **QUIET))
         imputing, scores = score(fit, test, gappy)
         row(name, *scores, rhat(fit), seconds, imputing, *ledoit_wolf(train, test, gappy))
-        if name == "frey_faces":
-            row(
-                "lower half hidden",
-                *score(fit, test, np.where(np.arange(560) < 280, test, np.nan))[1],
-            )
 
 
 def peers(Y):
