@@ -8,6 +8,7 @@ import sys
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import ruptures
 from common import (
     QUIET,
@@ -34,7 +35,7 @@ def rhat(fit):
 
 
 def ledoit_wolf(train, test, gappy):
-    """Its error with fills clipped to the training range, and its log density, through the low-rank form of its covariance."""
+    """Its error, with fills clipped to the training range, and its log density."""
     mean, shrinkage = train.mean(axis=0), ledoit_wolf_shrinkage(train)
     _, roots, axes = np.linalg.svd(train - mean, full_matrices=False)
     W, noise = (
