@@ -216,7 +216,8 @@ def test_ctrl_c_stops_the_chains():
     before = threading.active_count()
 
     def interrupt():
-        while threading.active_count() < before + 2:
+        deadline = time.monotonic() + 30  # In case other tests' threads have ended meanwhile.
+        while threading.active_count() < before + 2 and time.monotonic() < deadline:
             time.sleep(0.01)
         time.sleep(0.05)
         _thread.interrupt_main()
