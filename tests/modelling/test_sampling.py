@@ -68,7 +68,7 @@ def test_the_gp_runs_natively_under_the_c_backend(monkeypatch):
     logp = pm.logp(pmg.MultiOutputGP.dist(x, x > 20, *kernels, sigma, shape=Y.shape), Y)
     outputs = [logp, pt.grad(logp, sigma)]
     expected = evaluate(outputs, [sigma], 0.7)
-    monkeypatch.setattr("pymc_geode.gp.distribution.MarginalLikelihood.perform", None)
+    monkeypatch.setattr("pymc_geode.gp.density.MarginalLikelihood.perform", None)
     np.testing.assert_allclose(pytensor.function([sigma], outputs, mode="CVM")(0.7), expected)
 
 
