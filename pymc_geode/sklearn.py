@@ -92,7 +92,7 @@ class GeodeFactors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _DensityEs
 
     Attributes
     ----------
-    components_ : ndarray of shape (n_components_, n_features_in_)
+    components_ : ndarray of shape (n_components, n_features)
         The loadings, in the data's units.
     n_components_ : int
     posterior_ : GeodeFit

@@ -46,6 +46,7 @@ class CrossFit:
     supported: int  # How many axes improve the held-out density, if that was asked.
     weights: np.ndarray  # (N,) the rows' weights in finding the axes
     coordinates: dict[int, np.ndarray]  # By split, if asked for: every filled row (N, d).
+    rounding: float  # The least noise variance that whole numbers can show, or 0 for others.
 
 
 def kept_columns(varying: np.ndarray) -> np.ndarray:
@@ -329,7 +330,7 @@ def cross_fit_table(
         nu = learn_nu(in_row_order(leading))
         held_out = [replace(part, nu=nu) for part in held_out]
         basis = replace(basis, noise=replace(survey.noise, nu=nu), held_out=held_out)
-    return CrossFit(basis, supported, survey.data.weights, coordinates)
+    return CrossFit(basis, supported, survey.data.weights, coordinates, survey.rounding)
 
 
 def fit_basis(

@@ -93,6 +93,11 @@ class Survey(ABC):
         return 0
 
     @property
+    def rounding(self) -> float:
+        """The least noise variance that the table's whole numbers can show, or 0."""
+        return 0.0
+
+    @property
     def leak(self) -> float:
         """Roughly the share of a row's own noise that returns to it through others' fills."""
         data = self.data

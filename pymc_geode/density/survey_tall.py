@@ -241,6 +241,10 @@ class TallSurvey(Survey):
     def rank(self) -> int:
         return self.model.ridge.design.shape[self.model.precision is None]
 
+    @property
+    def rounding(self) -> float:
+        return self.sample.pilot.rounding
+
     def without(self, rows: np.ndarray) -> Prepared:
         pilot, model = self.sample.pilot.without(rows[self.sample.chosen]), self.model
         return _filled(self.data, Loadings.of(pilot, model.offset, 3, model), self.data.fills)

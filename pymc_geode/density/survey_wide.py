@@ -270,6 +270,10 @@ class WideSurvey(Survey):
     def rank(self) -> int:
         return self.pilot.factors.rank
 
+    @property
+    def rounding(self) -> float:
+        return self.pilot.rounding
+
     def as_if_new(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return self.inflation[rows], self.jacobian[rows]
 

@@ -82,7 +82,12 @@ class Grower:
     """Fits nodes in every fold's frame."""
 
     def __init__(
-        self, basis: Basis, coordinates: dict[int, np.ndarray], cloud: Cloud, max_dim: int
+        self,
+        basis: Basis,
+        coordinates: dict[int, np.ndarray],
+        cloud: Cloud,
+        max_dim: int,
+        rounding: float,
     ) -> None:
         self.coordinates, self.cloud, self.max_dim = coordinates, cloud, max_dim
         self.folds, self.units = basis.folds, basis.units
@@ -92,7 +97,7 @@ class Grower:
         root = Variances(sigma2 * (1 / u[None] - 1), np.array([sigma2]), np.ones(1))
         self.rows = in_row_order([roughly_complete(part, root) for part in parts])
         self.frame_of = self.folds if basis.cross_fit else np.full(len(self.folds), ALL_ROWS)
-        self.least_noise = ROUNDING * sigma2
+        self.least_noise = max(ROUNDING * sigma2, rounding)
 
     def seen(self, rows: np.ndarray, subspaces: dict[int, Subspace]) -> Statistics:
         """Some rows, each on the subspace that was fitted without it."""

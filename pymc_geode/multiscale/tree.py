@@ -246,7 +246,7 @@ def _grow(
     basis, coordinates = found.basis, found.coordinates
     possible = min(basis.max_dim, int(basis.varying.sum()) - 1)
     rank = max(1, min(max_dim or possible, possible))
-    grower = Grower(basis, coordinates, cloud, rank)
+    grower = Grower(basis, coordinates, cloud, rank, found.rounding)
     root = grower.grow(split, patient=pruning is None)
     if pruning:
         with serial_blas():

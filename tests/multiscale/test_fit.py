@@ -110,7 +110,7 @@ def test_intervals_hold_on_real_digits():
     )
     filled = fit.impute(rows, ci_prob=0.95)
     assert 0.93 < coverage(filled, images[1000:1400], np.isnan(rows)) < 0.97
-    assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.62
+    assert np.abs(filled["mean"].values - images[1000:1400])[np.isnan(rows)].mean() < 1.55
 
 
 @pytest.mark.parametrize("shape", ["side by side", "crossing"])
