@@ -4,7 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache, wraps
@@ -175,3 +175,32 @@ def parallel_map[T, R](work: Callable[[T], R], items: Sequence[T], label: str) -
             pending.extend(pool.submit(work, item) for item in ahead)
             yield pending.popleft().result()
             report(done + 1)
+
+
+def chains_on_threads[T](
+    run: Callable[[int, Callable[[int], None]], T], chains: int, sweeps: int, threads: int
+) -> list[T]:
+    """The results of ``run(chain, count)`` for each chain, under one bar.
+
+    A chain passes its finished sweeps to ``count``, which ends it if the caller was interrupted.
+    """
+    done, stop = [0] * chains, threading.Event()
+
+    def counted(chain: int) -> T:
+        def count(finished: int) -> None:
+            done[chain] += finished
+            if stop.is_set():
+                raise CancelledError
+
+        count(0)
+        return run(chain, count)
+
+    with thread_pool(threads) as pool, progress("Sampling", chains * sweeps) as report:
+        futures = [pool.submit(counted, chain) for chain in range(chains)]
+        try:
+            while wait(futures, timeout=0.1).not_done:
+                report(sum(done))
+            report(sum(done))
+        finally:
+            stop.set()
+    return [future.result() for future in futures]

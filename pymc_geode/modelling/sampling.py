@@ -1,8 +1,7 @@
 """``pmg.sample``: whole chains inside the compiled kernels."""
 
-import threading
 import time
-from concurrent.futures import wait
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -15,7 +14,7 @@ from pymc.util import get_random_generator
 
 from pymc_geode.modelling.steps import ChainBlock, Gibbs
 from pymc_geode.results.labels import labelled
-from pymc_geode.runtime import n_threads, progress, progress_bars, require_memory, thread_pool
+from pymc_geode.runtime import chains_on_threads, n_threads, progress_bars, require_memory
 from pymc_geode.tables.inputs import whole_number
 
 CALL_NANOSECONDS = 1e8  # Kernels return this often, so that Ctrl-C and the bar are served.
@@ -55,30 +54,20 @@ def _run_chains(
     block.refresh({})
     shape = len(rngs), draws, len(block.state)
     require_memory(24 * np.prod(shape, dtype=float), "The trace", "Ask for fewer draws.")
-    trace, done, stop = np.empty(shape), np.zeros(len(rngs)), threading.Event()
+    trace = np.empty(shape)
     batch = int(np.clip(CALL_NANOSECONDS // block.cost, 1, 2000))
 
     runners = block.for_chains(rngs, tune, draws)
 
-    def run(chain: int) -> None:
+    def run(chain: int, count: Callable[[int], None]) -> None:
         warm_up = np.empty((min(batch, tune), shape[2]))
         parts = [warm_up[: tune - first] for first in range(0, tune, batch)]
         parts += [trace[chain, first : first + batch] for first in range(0, draws, batch)]
         for part in parts:
-            if not stop.is_set():
-                runners[chain].sweeps(rngs[chain], part)
-                done[chain] += len(part)
+            runners[chain].sweeps(rngs[chain], part)
+            count(len(part))
 
-    with thread_pool(cores) as pool, progress("Sampling", len(rngs) * (tune + draws)) as report:
-        futures = [pool.submit(run, chain) for chain in range(len(rngs))]
-        try:
-            while wait(futures, timeout=0.1).not_done:
-                report(done.sum())
-            report(done.sum())
-        finally:
-            stop.set()
-    for future in futures:
-        future.result()
+    chains_on_threads(run, len(rngs), tune + draws, cores)
     return trace
 
 

@@ -1,7 +1,6 @@
 """The spatial chains, on threads, and their draws as ArviZ's groups."""
 
-import threading
-from concurrent.futures import CancelledError, wait
+from collections.abc import Callable
 
 import numpy as np
 import xarray as xr
@@ -14,7 +13,7 @@ from pymc_geode.gp.space.search import output_shapes
 from pymc_geode.gp.space.survey import Survey, signal_share
 from pymc_geode.results.fit import evenly
 from pymc_geode.results.labels import labelled
-from pymc_geode.runtime import n_threads, progress, require_memory, thread_pool
+from pymc_geode.runtime import chains_on_threads, n_threads, require_memory
 
 KEPT_STATES = 1000  # Draws, over all chains, whose whole state is kept.
 MAX_SITES = 200_000
@@ -45,14 +44,8 @@ def run_chains(
 ) -> tuple[Trace, np.ndarray]:
     """A trace by chain and draw, and the draws for which it holds the gaps."""
     kept = evenly(draws, -(-KEPT_STATES // len(chains)))
-    done, stop = np.zeros(len(chains)), threading.Event()
 
-    def run(turn: int) -> Trace:
-        def count(sweeps: int) -> None:
-            done[turn] += sweeps
-            if stop.is_set():
-                raise CancelledError
-
+    def run(turn: int, count: Callable[[int], None]) -> Trace:
         chain, parts, first = chains[turn], [], 0
         chain.tune(tune, count)
         for size in chain.batches(draws):
@@ -65,15 +58,7 @@ def run_chains(
         return joined(parts)
 
     threads = cores or min(len(chains), n_threads())
-    with thread_pool(threads) as pool, progress("Sampling", len(chains) * (tune + draws)) as report:
-        futures = [pool.submit(run, turn) for turn in range(len(chains))]
-        try:
-            while wait(futures, timeout=0.1).not_done:
-                report(done.sum())
-            report(done.sum())
-        finally:
-            stop.set()
-    return joined([future.result() for future in futures], np.stack), kept
+    return joined(chains_on_threads(run, len(chains), tune + draws, threads), np.stack), kept
 
 
 def _by_output(survey: Survey, trace: Trace) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
